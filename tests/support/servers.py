@@ -1,0 +1,47 @@
+import uuid
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import psycopg
+
+from tests.support.waiting import wait_for
+from yb_extract.demo.postgres import ThrowawayPostgres
+
+
+def quick_postgres(binaries=None, **settings):
+    defaults = {
+        "fsync": "off",
+        "max_replication_slots": "40",
+        "max_wal_senders": "40",
+        "max_prepared_transactions": "5",
+        "wal_writer_delay": "10ms",
+    }
+    return ThrowawayPostgres(binaries, **defaults | settings)
+
+
+def with_database(url, name):
+    return urlsplit(url)._replace(path=f"/{name}").geturl()
+
+
+@contextmanager
+def fresh_database(admin_url, options=""):
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    with psycopg.connect(admin_url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name} {options}")
+    try:
+        yield with_database(admin_url, name)
+    finally:
+        with psycopg.connect(admin_url, autocommit=True) as admin:
+            wait_for(lambda: _try_to_drop(admin, name), f"database {name} to be dropped", seconds=120)
+
+
+def _try_to_drop(admin, name):
+    try:
+        admin.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [name])
+        admin.execute(
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = %s", [name]
+        )
+        admin.execute(f"DROP DATABASE {name}")
+    except psycopg.errors.ObjectInUse:
+        return False
+    return True

@@ -1,0 +1,3 @@
+"""Change capture for YugabyteDB and PostgreSQL. The public Python API is `yb_extract.trail`."""
+
+__version__ = "0.1.0"

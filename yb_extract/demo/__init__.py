@@ -1,0 +1,1 @@
+"""The whole product on a throwaway PostgreSQL server."""

@@ -1,0 +1,106 @@
+"""A throwaway PostgreSQL server on loopback, for the demo, the tests and the benchmarks."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from yb_extract.errors import Code, YbxError
+
+BINARIES_VARIABLE = "YB_EXTRACT_PG_BIN"
+_USUAL_PLACES = (
+    "usr/lib/postgresql/*/bin",
+    "usr/pgsql-*/bin",
+    "opt/homebrew/opt/postgresql@*/bin",
+    "usr/local/opt/postgresql@*/bin",
+)
+
+
+def find_binaries() -> Path:
+    if chosen := os.environ.get(BINARIES_VARIABLE):
+        candidates = [Path(chosen)]
+    else:
+        candidates = [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
+        for place in _USUAL_PLACES:
+            candidates += sorted(Path("/").glob(place), reverse=True)
+    for folder in candidates:
+        if (folder / "initdb").exists() and (folder / "postgres").exists():
+            return folder
+    raise YbxError(
+        Code.DEMO_FAILED,
+        "no PostgreSQL server binaries were found",
+        f"install PostgreSQL 14 or later, or set {BINARIES_VARIABLE} to the folder that holds initdb",
+    )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+class ThrowawayPostgres:
+    """Lives in a temporary folder, and is gone when the `with` block ends."""
+
+    def __init__(self, binaries: Path | None = None, **settings: str) -> None:
+        self.binaries = binaries or find_binaries()
+        self.port = free_port()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self.folder = Path(tempfile.mkdtemp(prefix="yb-extract-postgres-"))
+        self.data = self.folder / "data"
+        self._settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": str(self.port),
+            "unix_socket_directories": "",
+            "wal_level": "logical",
+            **settings,
+        }
+        # PostgreSQL refuses to run as root.
+        self.account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+
+    def __enter__(self) -> Self:
+        try:
+            if self.account:
+                os.chown(self.folder, self.account.pw_uid, self.account.pw_gid)
+            self.run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+            with (self.data / "postgresql.conf").open("a") as configuration:
+                configuration.writelines(f"{name} = '{value}'\n" for name, value in self._settings.items())
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (self.data / "postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def start(self) -> None:
+        self.run("pg_ctl", "start", "--wait", "--log", str(self.folder / "server.log"))
+
+    def stop(self, mode: str = "fast") -> None:
+        self.run("pg_ctl", "stop", "--wait", "--timeout", "30", "--mode", mode)
+
+    def run(self, program: str, *arguments: str) -> None:
+        try:
+            subprocess.run(
+                [self.binaries / program, "-D", self.data, *arguments],
+                cwd=self.folder,
+                user=self.account.pw_uid if self.account else None,
+                group=self.account.pw_gid if self.account else None,
+                extra_groups=[] if self.account else None,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                check=True,
+            )
+        except (OSError, subprocess.CalledProcessError) as error:
+            log = self.folder / "server.log"
+            detail = f"{getattr(error, 'stderr', error)} {log.read_text()[-500:] if log.exists() else ''}"
+            raise YbxError(Code.DEMO_FAILED, f"{program} failed: {detail.strip()}") from error

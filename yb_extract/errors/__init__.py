@@ -1,0 +1,94 @@
+"""Errors that a user or a server can cause. Each has a permanent code and a page in `catalogue.toml`."""
+
+from enum import IntEnum
+
+EXIT_PROBLEM_FOUND = 1
+EXIT_USAGE = 2
+EXIT_OPERATOR = 3
+
+
+class Code(IntEnum):
+    """The thousands say where the trouble is. A number is never reused."""
+
+    PARAMETER_FILE_UNREADABLE = 1001
+    PARAMETER_INVALID = 1002
+    USAGE = 1003
+    NOT_CONFIRMED = 1004
+
+    ALREADY_RUNNING = 2001
+    NOT_REGISTERED = 2002
+    STOP_FAILED = 2003
+    LOCAL_FILE = 2004
+    DEMO_FAILED = 2005
+
+    CONNECTION_LOST = 3001
+    LOGIN_REFUSED = 3002
+    SERVER_NOT_READY = 3003
+    PRIVILEGE_MISSING = 3004
+    TABLE_NOT_CAPTURABLE = 3005
+    PUBLICATION_UNSUITABLE = 3006
+    SERVER_ERROR = 3007
+    PROTOCOL_VIOLATION = 3008
+    SERVER_NEEDS_OPERATOR = 3009
+    REFRESH_INTERVAL_UNKNOWN = 3010
+    SERVER_CAVEAT = 3011
+
+    SLOT_MISSING = 4001
+    SLOT_MOVED = 4002
+    STREAM_UNUSABLE = 4003
+    OTHER_SERVER = 4004
+    SERVER_WENT_BACK = 4005
+    OTHER_OWNER = 4006
+    DISPLACED = 4007
+    SLOT_BUSY = 4008
+
+    TRAIL_DAMAGED = 5001
+    TRAIL_FILE_MISSING = 5002
+    TRAIL_FOREIGN = 5003
+    TRAIL_TOO_NEW = 5004
+    DISK_FULL = 5005
+    DISK_FAILED = 5006
+    POSITION_INVALID = 5007
+
+    TABLE_STALE = 6001
+    LOAD_FAILED = 6002
+
+    @property
+    def label(self) -> str:
+        return f"YBX-{self.value}"
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_USAGE if self.value < 2000 else EXIT_OPERATOR
+
+
+class YbxError(Exception):
+    """What was seen, and the command or SQL that gets things moving."""
+
+    def __init__(self, code: Code, message: str, fix: str = "") -> None:
+        super().__init__(code, message, fix)
+        self.code = code
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        headline = f"{self.code.label} {self.message}"
+        return f"{headline}\n  Fix: {self.fix}" if self.fix else headline
+
+    def as_json(self) -> dict[str, str]:
+        return {"code": self.code.label, "message": self.message, "fix": self.fix}
+
+
+class PassingFault(YbxError):
+    """Trouble that usually ends by itself, so a running Extract retries for as long as it takes."""
+
+
+class Problems(YbxError):
+    """Several errors found in one go, so that the user can mend them in one go."""
+
+    def __init__(self, errors: list[YbxError]) -> None:
+        super().__init__(errors[0].code, errors[0].message, errors[0].fix)
+        self.errors = errors
+
+    def __str__(self) -> str:
+        return "\n".join(str(error) for error in self.errors)
