@@ -58,6 +58,7 @@ class Client:
         self._socket = socket.create_connection((target["host"], int(target["port"])), DEADLINE_SECONDS)
         self._file = self._socket.makefile("rb")
         self._tables = {}
+        self.keepalive_lsn = 0
         login = {"user": target["user"], "database": target["dbname"], "replication": "database"}
         body = "".join(f"{name}\0{value}\0" for name, value in (login | settings).items()).encode() + b"\0"
         self._socket.sendall(struct.pack("!II", len(body) + 8, 3 << 16) + body)
@@ -99,6 +100,7 @@ class Client:
         while True:
             data = self._copy_data()
             if data[:1] == b"k":
+                self.keepalive_lsn = int.from_bytes(data[1:9])
                 continue
             payload, kind = data[25:], chr(data[25])
             transaction = transaction or Transaction(payload)

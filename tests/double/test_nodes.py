@@ -77,6 +77,20 @@ def test_silent_client_is_dropped(start):
         client.transaction()
 
 
+@pytest.mark.parametrize("ending", ["terminate", "timeout"])
+def test_walsender_stuck_on_a_client_that_does_not_read_can_end(start, ending):
+    bench = start()
+    bench.stream()
+    bench.sql("INSERT INTO t SELECT n, repeat('x', 100000) FROM generate_series(1, 200) n")
+    wait_for(lambda: not bench.slot()["active"])
+    assert bench.double.nodes[0].walsenders == 1
+    if ending == "terminate":
+        bench.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots")
+    else:
+        bench.double.set_switch("wal_sender_timeout_seconds", 0.1)
+    wait_for(lambda: bench.double.nodes[0].walsenders == 0)
+
+
 def test_cut_spares_applications(start):
     bench = start()
     client, product = bench.stream(), bench.connect(application_name="yb-extract EXT1")

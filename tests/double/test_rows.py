@@ -109,6 +109,8 @@ def test_partitions_stream_as_leaves_and_keyless_tables_not_at_all(start):
         CREATE TABLE keyless (id int);
         CREATE PUBLICATION "My Pub" FOR TABLE parent;
         CREATE PUBLICATION everything FOR ALL TABLES""")
+    listed = "SELECT array_agg(tablename ORDER BY tablename) FROM pg_publication_tables WHERE pubname = %s"
+    assert bench.value(listed, ["everything"]) == ["leaf", "t"]
     named = bench.stream(publications='"p","My Pub"')
     everything = bench.client().start(publications="everything")
     bench.sql("INSERT INTO keyless VALUES (1); UPDATE keyless SET id = 2; INSERT INTO parent VALUES (1)")

@@ -23,7 +23,7 @@ _LITERAL_OR_COMMENT = re.compile(
 )
 _MASK = re.compile(r"\0(\d+)\0")
 _CATALOG_NAME = re.compile(
-    r"(?<![\w.])(?:pg_catalog\s*\.\s*)?(pg_\w+|yb_\w+|version|current_setting)\b", re.I
+    r"(?<![\w.])(?:pg_catalog\s*\.\s*)?(pg_\w+|yb_\w+|version(?=\s*\(\s*\))|current_setting)\b", re.I
 )
 _KEY_ORDER = re.compile(r"\s+(HASH|ASC|DESC)\b(\s+NULLS\s+\w+)?", re.I)
 _IDENTITY = re.compile(r"\bREPLICA\s+IDENTITY\s+(CHANGE|DEFAULT|FULL|NOTHING)\b", re.I)

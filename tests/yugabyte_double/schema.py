@@ -24,7 +24,9 @@ _ROW_FILTERS = {
     "pg_tables": "schemaname <> 'pg_yb'",
     "pg_event_trigger": "evtname NOT LIKE 'pg_yb%'",
     "pg_publication": f"pubname <> '{HIDDEN_NAME}'",
-    "pg_publication_tables": f"pubname <> '{HIDDEN_NAME}'",
+    "pg_publication_tables": f"""pubname <> '{HIDDEN_NAME}' AND pg_yb.has_key((
+        SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relname = tablename AND nspname = schemaname))""",
     "pg_stat_activity": "pg_yb.is_on_this_node(pid)",
     "pg_stat_replication": "false",
     "pg_replication_slots": "true",

@@ -135,7 +135,9 @@ class Session:
                 self._own_answer.feed_data(data)
             else:
                 self.send(data)
-                await self.drain()
+                # A terminated walsender must end even if its client has stopped reading.
+                if not self._walsender:
+                    await self.drain()
         self._ended.set()
 
     async def _relay_requests(self):

@@ -196,4 +196,12 @@ class Walsender:
             await self._node.running.wait()
             self._session.send(b"".join(self._output))
             self._output.clear()
-            await self._session.drain()
+            await self._wait_for_client()
+
+    async def _wait_for_client(self):
+        while True:
+            try:
+                async with asyncio.timeout(POLL_SECONDS):
+                    return await self._session.drain()
+            except TimeoutError:
+                self._mind_silence()
