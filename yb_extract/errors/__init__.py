@@ -1,6 +1,6 @@
 """Errors that a user or a server can cause. Each has a permanent code and a page in `catalogue.toml`."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_USAGE = 2
@@ -62,8 +62,18 @@ class Code(IntEnum):
         return EXIT_USAGE if self.value < 2000 else EXIT_OPERATOR
 
 
+class Retry(Enum):
+    """What a running Extract does about an error."""
+
+    NEVER = auto()
+    A_FEW_TIMES = auto()
+    ALWAYS = auto()
+
+
 class YbxError(Exception):
     """What was seen, and the command or SQL that gets things moving."""
+
+    retry = Retry.NEVER
 
     def __init__(self, code: Code, message: str, fix: str = "") -> None:
         super().__init__(code, message, fix)
@@ -81,6 +91,8 @@ class YbxError(Exception):
 
 class PassingFault(YbxError):
     """Trouble that usually ends by itself, so a running Extract retries for as long as it takes."""
+
+    retry = Retry.ALWAYS
 
 
 class Problems(YbxError):

@@ -1,0 +1,27 @@
+"""Read a trail from Python. The names below are the public API; the modules behind them are not.
+
+from yb_extract.trail import Change, TrailReader
+
+for record in TrailReader("dirdat/ea", after=saved_position, follow=True):
+    if isinstance(record, Change):
+        print(record.op, record.layout.table, record.after)
+"""
+
+from yb_extract.errors import YbxError
+from yb_extract.trail.layout import Column, ColumnChange, Layout
+from yb_extract.trail.position import Position
+from yb_extract.trail.reader import TrailReader
+from yb_extract.trail.records import Boundary, Change, Record, TableEvent
+
+__all__ = [
+    "Boundary",
+    "Change",
+    "Column",
+    "ColumnChange",
+    "Layout",
+    "Position",
+    "Record",
+    "TableEvent",
+    "TrailReader",
+    "YbxError",
+]

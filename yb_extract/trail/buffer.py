@@ -1,0 +1,76 @@
+"""Gathers records into blocks, cut so that a durable mark can only fall between transactions. No I/O."""
+
+from msgspec import Struct
+
+from yb_extract.trail import format as fmt
+from yb_extract.trail.format import Payload
+from yb_extract.trail.state import Progress, StateUpdate
+
+BLOCK_BYTES = 512 * 1024
+
+
+class Block(Struct, frozen=True):
+    content: bytes | Payload
+    updates: list[StateUpdate]
+    progress: Progress
+    ends_whole: bool
+
+
+class TrailBuffer:
+    def __init__(self, progress: Progress) -> None:
+        self.records = bytearray()
+        """Length-prefixed records. The capture loop appends to this directly, for speed."""
+        self.progress = progress
+        self.sealed: list[Block] = []
+        self.sealed_bytes = 0
+        self._updates: list[StateUpdate] = []
+        self._whole_bytes: int | None = None
+        self._whole_updates = 0
+
+    @property
+    def has_work(self) -> bool:
+        return self._whole_bytes is not None or bool(self.sealed)
+
+    def append(self, record: bytes) -> None:
+        self.records += fmt.frame(record)
+
+    def update(self, update: StateUpdate) -> None:
+        self._updates.append(update)
+        self.append(fmt.encode_state_update(update))
+
+    def append_packed(self, payload: Payload) -> None:
+        """Add records that were compressed beforehand, as a block of their own."""
+        self.seal_whole()
+        self._seal(len(self.records), len(self._updates), ends_whole=False)
+        self.sealed.append(Block(payload, [], self.progress, ends_whole=False))
+        self.sealed_bytes += len(payload.stored)
+
+    def end_whole(self, progress: Progress) -> None:
+        """All records so far belong together with `progress`, and none of a transaction is outstanding."""
+        self.progress = progress
+        self._whole_bytes = len(self.records)
+        self._whole_updates = len(self._updates)
+
+    def seal_whole(self) -> None:
+        if self._whole_bytes is not None:
+            self._seal(self._whole_bytes, self._whole_updates, ends_whole=True)
+            self._whole_bytes = None
+
+    def seal_full(self) -> None:
+        if len(self.records) >= BLOCK_BYTES:
+            self.seal_whole()
+        if len(self.records) >= BLOCK_BYTES:
+            self._seal(len(self.records), len(self._updates), ends_whole=False)
+
+    def take(self) -> list[Block]:
+        self.seal_whole()
+        blocks, self.sealed, self.sealed_bytes = self.sealed, [], 0
+        return blocks
+
+    def _seal(self, size: int, update_count: int, *, ends_whole: bool) -> None:
+        if size or ends_whole:
+            with memoryview(self.records) as view:
+                content = bytes(view[:size])
+            self.sealed.append(Block(content, self._updates[:update_count], self.progress, ends_whole))
+            self.sealed_bytes += size
+            del self.records[:size], self._updates[:update_count]

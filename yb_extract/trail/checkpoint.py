@@ -1,0 +1,37 @@
+"""A lazy note of how far the trail is durable. It saves recovery a scan and exposes a shortened trail.
+
+It holds no state of its own, so a lost or garbled checkpoint costs only time.
+"""
+
+from zlib import crc32
+
+import msgspec
+from msgspec import Struct
+
+from yb_extract.files import replace_file
+from yb_extract.trail.format import VERSION, FileHeader
+from yb_extract.trail.location import TrailLocation
+
+
+class Checkpoint(Struct, frozen=True):
+    trail_id: str
+    sequence: int
+    snapshot_offset: int
+    durable_offset: int
+    version: int = VERSION
+
+    def is_in(self, file: FileHeader) -> bool:
+        return (self.trail_id, self.sequence) == (file.trail_id, file.sequence)
+
+
+def write_checkpoint(location: TrailLocation, checkpoint: Checkpoint) -> None:
+    body = msgspec.json.encode(checkpoint)
+    replace_file(location.checkpoint, b"%b\n%08x\n" % (body, crc32(body)))
+
+
+def read_checkpoint(location: TrailLocation) -> Checkpoint | None:
+    try:
+        body, checksum = location.checkpoint.read_bytes().split()
+        return msgspec.json.decode(body, type=Checkpoint) if int(checksum, 16) == crc32(body) else None
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,155 @@
+"""Checked reads of one trail file, shared by readers and recovery."""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+from zlib import crc32
+
+import msgspec
+import zstandard
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.trail import format as fmt
+from yb_extract.trail.checkpoint import read_checkpoint
+from yb_extract.trail.format import BlockHeader, FileHeader, Payload
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.state import TrailState
+
+_SEARCH_BYTES = 1 << 20
+_LARGEST_HEADER_BYTES = 1 << 20
+
+
+def missing_file(location: TrailLocation, sequence: int) -> YbxError:
+    return YbxError(
+        Code.TRAIL_FILE_MISSING,
+        f"trail file {location.file(sequence)} is missing",
+        "put the file back, or check the trail's path",
+    )
+
+
+class TrailFile:
+    def __init__(self, location: TrailLocation, sequence: int) -> None:
+        self.location = location
+        self.path = location.file(sequence)
+        self._decompressor = zstandard.ZstdDecompressor()
+        try:
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise missing_file(location, sequence) from None
+        except OSError as error:
+            raise YbxError(Code.LOCAL_FILE, f"cannot open {self.path}: {error.strerror}") from error
+        try:
+            self.header, self.first_offset = self._read_header(sequence)
+        except BaseException:
+            self.close()
+            raise
+        self._salt = self.header.salt
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def damage(self, offset: int, seen: str) -> YbxError:
+        return YbxError(
+            Code.TRAIL_DAMAGED,
+            f"{self.path} is damaged at offset {offset}: {seen}",
+            f"restore the file from a copy, or see `yb-extract explain {Code.TRAIL_DAMAGED.label}`",
+        )
+
+    def too_new(self, seen: str) -> YbxError:
+        return YbxError(Code.TRAIL_TOO_NEW, f"{self.path} has {seen}", "read it with a newer yb-extract")
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            return os.pread(self._descriptor, length, offset)
+        except OSError as error:
+            message = f"cannot read {self.path} at offset {offset}: {error.strerror}"
+            raise YbxError(Code.DISK_FAILED, message) from error
+
+    def _read_header(self, sequence: int) -> tuple[FileHeader, int]:
+        prefix = self.read(0, fmt.FILE_PREFIX.size)
+        if len(prefix) < fmt.FILE_PREFIX.size or not prefix.startswith(fmt.FILE_MAGIC):
+            raise self.damage(0, "it does not start like a yb-extract trail file")
+        _, version, length = fmt.FILE_PREFIX.unpack(prefix)
+        body = self.read(len(prefix), min(length, _LARGEST_HEADER_BYTES))
+        end = len(prefix) + len(body)
+        if self.read(end, fmt.CHECKSUM.size) != fmt.CHECKSUM.pack(crc32(prefix + body)):
+            raise self.damage(0, "the file header's checksum is wrong")
+        if version != fmt.VERSION:
+            raise self.too_new(f"format version {version}")
+        with self.decoding(0):
+            header = msgspec.json.decode(body, type=FileHeader)
+        if header.sequence != sequence:
+            raise YbxError(Code.TRAIL_FOREIGN, f"{self.path} was written as file number {header.sequence}")
+        return header, end + fmt.CHECKSUM.size
+
+    @contextmanager
+    def decoding(self, offset: int) -> Iterator[None]:
+        """Bytes that pass their checksum and still make no sense are damage too."""
+        try:
+            yield
+        except (ValueError, LookupError, OverflowError, struct.error, zstandard.ZstdError) as error:
+            raise self.damage(offset, f"its content cannot be decoded ({error})") from error
+
+    def walk(self, offset: int) -> Iterator[tuple[BlockHeader | None, int]]:
+        """Each block's header (None for a mark) with its end, up to the first bytes that are neither."""
+        while True:
+            data = self.read(offset, fmt.BLOCK_HEADER_BYTES)
+            if data.startswith(fmt.MARK_MAGIC) and data.startswith(fmt.encode_mark(self._salt, offset)):
+                offset += fmt.MARK_BYTES
+                yield None, offset
+            elif block := fmt.decode_block_header(data, self._salt, offset):
+                offset = block.end
+                yield block, offset
+            else:
+                return
+
+    def payload(self, block: BlockHeader) -> Payload | None:
+        stored = self.read(block.offset + fmt.BLOCK_HEADER_BYTES, block.stored_bytes)
+        if len(stored) != block.stored_bytes or crc32(stored) != block.payload_checksum:
+            return None
+        return Payload(stored, block.raw_bytes, block.flags)
+
+    def content(self, block: BlockHeader) -> bytes:
+        if block.flags & ~fmt.KNOWN_FLAGS:
+            raise self.too_new(f"a block with flags {block.flags:#x} at offset {block.offset}")
+        payload = self.payload(block)
+        if payload is None:
+            raise self.damage(block.offset, "a block's checksum is wrong")
+        with self.decoding(block.offset):
+            return fmt.unpack(payload, self._decompressor)
+
+    def state_after(self, block: BlockHeader, state: TrailState) -> TrailState:
+        """Bring `state` past a block without decoding its rows."""
+        with self.decoding(block.offset):
+            if block.flags & fmt.SNAPSHOT:
+                return fmt.decode_snapshot(self.content(block))
+            if block.flags & fmt.UPDATES_STATE:
+                for record in fmt.split_records(self.content(block)):
+                    if record[0] == fmt.STATE:
+                        state.apply(fmt.decode_state_update(record[1:]))
+        return state
+
+    def known_durable_past(self, offset: int) -> bool:
+        """Tell damage from a torn tail: was anything behind `offset` ever declared durable?"""
+        checkpoint = read_checkpoint(self.location)
+        if checkpoint and checkpoint.is_in(self.header) and offset < checkpoint.durable_offset:
+            return True
+        while window := self.read(offset, _SEARCH_BYTES + fmt.MARK_BYTES):
+            found = -1
+            while (found := window.find(fmt.MARK_MAGIC, found + 1)) >= 0:
+                if window.startswith(fmt.encode_mark(self._salt, offset + found), found):
+                    return True
+            offset += _SEARCH_BYTES
+        return False

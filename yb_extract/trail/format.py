@@ -1,0 +1,160 @@
+"""The bytes of a trail file, as docs/trail-format.md sets them down. No I/O."""
+
+import struct
+from collections.abc import Iterator
+from zlib import crc32
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from yb_extract.trail.state import Progress, SlotIdentity, SourceIdentity, StateUpdate, TrailState
+
+VERSION = 1
+FILE_MAGIC = b"YBXTRAIL"
+BLOCK_MAGIC = b"YBXB"
+MARK_MAGIC = b"YBXM"
+
+FILE_PREFIX = struct.Struct(">8sHI")
+CHECKSUM = struct.Struct(">I")
+_BLOCK_FIELDS = struct.Struct(">4sHIIIQQQq")
+_MARK_FIELDS = struct.Struct(">4sQ")
+BLOCK_HEADER_BYTES = _BLOCK_FIELDS.size + CHECKSUM.size
+MARK_BYTES = _MARK_FIELDS.size + CHECKSUM.size
+
+COMPRESSED = 0x01
+ENDS_WHOLE = 0x02
+UPDATES_STATE = 0x04
+SNAPSHOT = 0x08
+KNOWN_FLAGS = COMPRESSED | ENDS_WHOLE | UPDATES_STATE | SNAPSHOT
+
+RECORD_LENGTH = struct.Struct(">I")
+TRANSACTION = struct.Struct(">BQqI")
+BEGIN, COMMIT, INSERT, UPDATE, DELETE, TRUNCATE, LOAD, STATE = b"BCIUDTLS"
+
+_WORTH_COMPRESSING_BYTES = 256
+_ZSTD_LEVEL = 1
+
+decode_state_update = msgspec.json.Decoder(StateUpdate).decode
+decode_snapshot = msgspec.json.Decoder(TrailState).decode
+
+
+class FileHeader(Struct, frozen=True):
+    trail_id: str
+    group: str
+    sequence: int
+    previous_size: int
+    """The whole size of the file before this one, so that a shortened file is noticed."""
+    source: SourceIdentity | None
+    slot: SlotIdentity | None
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self)
+        covered = FILE_PREFIX.pack(FILE_MAGIC, VERSION, len(body)) + body
+        return covered + CHECKSUM.pack(crc32(covered))
+
+    @property
+    def salt(self) -> int:
+        return crc32(f"{self.trail_id}:{self.sequence}".encode())
+
+
+class BlockHeader(Struct, frozen=True, gc=False):
+    offset: int
+    flags: int
+    stored_bytes: int
+    raw_bytes: int
+    payload_checksum: int
+    snapshot_offset: int
+    progress: Progress
+
+    @property
+    def end(self) -> int:
+        return self.offset + BLOCK_HEADER_BYTES + self.stored_bytes
+
+
+class Payload(Struct, frozen=True, gc=False):
+    """A block's records as they are stored."""
+
+    stored: bytes
+    raw_bytes: int
+    flags: int
+
+
+def pack(raw: bytes, compressor: zstandard.ZstdCompressor | None = None) -> Payload:
+    if len(raw) < _WORTH_COMPRESSING_BYTES:
+        return Payload(raw, len(raw), 0)
+    # The library's result keeps a buffer of the input's size alive; the copy is only as big as it looks.
+    stored = bytes(memoryview((compressor or new_compressor()).compress(raw)))
+    return Payload(stored, len(raw), COMPRESSED)
+
+
+def new_compressor() -> zstandard.ZstdCompressor:
+    return zstandard.ZstdCompressor(level=_ZSTD_LEVEL)
+
+
+def unpack(payload: Payload, decompressor: zstandard.ZstdDecompressor | None = None) -> bytes:
+    if not payload.flags & COMPRESSED:
+        return payload.stored
+    if zstandard.frame_content_size(payload.stored) != payload.raw_bytes:
+        raise ValueError("the compressed size differs from the block's")
+    return (decompressor or zstandard.ZstdDecompressor()).decompress(payload.stored)
+
+
+def _sealed(fields: bytes, salt: int, offset: int) -> bytes:
+    # With the file and the offset in the checksum, a stray copy of a block or mark is never taken for one.
+    return fields + CHECKSUM.pack(crc32(fields + offset.to_bytes(8), salt))
+
+
+def encode_block(
+    payload: Payload, flags: int, progress: Progress, *, salt: int, offset: int, snapshot_offset: int
+) -> bytes:
+    fields = _BLOCK_FIELDS.pack(
+        BLOCK_MAGIC,
+        flags | payload.flags,
+        len(payload.stored),
+        payload.raw_bytes,
+        crc32(payload.stored),
+        snapshot_offset,
+        progress.resume_lsn,
+        progress.commit_lsn,
+        progress.commit_micros,
+    )
+    return _sealed(fields, salt, offset) + payload.stored
+
+
+def decode_block_header(data: bytes, salt: int, offset: int) -> BlockHeader | None:
+    fields = data[: _BLOCK_FIELDS.size]
+    if not data.startswith(BLOCK_MAGIC) or data != _sealed(fields, salt, offset):
+        return None
+    _, flags, stored, raw, checksum, snapshot_offset, *progress = _BLOCK_FIELDS.unpack(fields)
+    return BlockHeader(offset, flags, stored, raw, checksum, snapshot_offset, Progress(*progress))
+
+
+def encode_mark(salt: int, offset: int) -> bytes:
+    return _sealed(_MARK_FIELDS.pack(MARK_MAGIC, offset), salt, offset)
+
+
+def frame(record: bytes) -> bytes:
+    return RECORD_LENGTH.pack(len(record)) + record
+
+
+def split_records(raw: bytes) -> Iterator[bytes]:
+    offset, size, length_at = 0, len(raw), RECORD_LENGTH.unpack_from
+    while offset < size:
+        start = offset + RECORD_LENGTH.size
+        offset = start + length_at(raw, offset)[0]
+        if not start < offset <= size:
+            raise ValueError("a record's length does not fit its block")
+        yield raw[start:offset]
+
+
+def encode_state_update(update: StateUpdate) -> bytes:
+    return bytes([STATE]) + msgspec.json.encode(update)
+
+
+def encode_load(relation_id: int, copy_text: bytes) -> bytes:
+    return bytes([LOAD]) + relation_id.to_bytes(4) + copy_text
+
+
+def encode_truncate(relation_id: int, commit_micros: int) -> bytes:
+    return bytes([TRUNCATE]) + relation_id.to_bytes(4) + commit_micros.to_bytes(8, signed=True)

@@ -1,0 +1,64 @@
+"""The numbered shapes that a table has had."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+_PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
+
+
+def display_name(*parts: str) -> str:
+    """A name as a parameter file would spell it. For messages, never for SQL."""
+    return ".".join(p if _PLAIN_NAME.fullmatch(p) else '"' + p.replace('"', '""') + '"' for p in parts)
+
+
+class Column(Struct, frozen=True):
+    name: str
+    type_oid: int
+    type_modifier: int
+    type_name: str
+    attnum: int | None = None
+    """The catalog's column number, or None while it is open which column this is."""
+    not_null: bool = False
+    default: str | None = None
+
+
+class ColumnChange(Struct, frozen=True, omit_defaults=True):
+    kind: Literal["add", "drop", "rename", "retype", "key"]
+    column: str = ""
+    was: str = ""
+    """The earlier name, type or key."""
+    old_rows: str | None = None
+    """For `add`: the value that existing rows got."""
+    old_rows_unknown: bool = False
+
+    def __str__(self) -> str:
+        name = display_name(self.column)
+        if self.kind == "add":
+            return f"added {name}" + ("" if self.old_rows is None else f" (old rows: {self.old_rows!r})")
+        return {
+            "drop": f"dropped {name}",
+            "rename": f"renamed {display_name(self.was)} to {name}",
+            "retype": f"changed the type of {name} from {self.was}",
+            "key": f"changed the key from ({self.was})",
+        }[self.kind]
+
+
+class Layout(Struct, frozen=True):
+    schema: str
+    table: str
+    number: int
+    columns: tuple[Column, ...]
+    key: tuple[str, ...]
+    replica_identity: str
+    changes: tuple[ColumnChange, ...] = ()
+    """How this layout differs from the one before it."""
+
+    @property
+    def name(self) -> str:
+        return display_name(self.schema, self.table)
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)

@@ -1,0 +1,99 @@
+"""What a reader gets."""
+
+import struct
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.trail.layout import Layout
+from yb_extract.trail.position import Position
+from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_images
+
+Row = dict[str, str | None]
+ChangeOp = Literal["insert", "update", "delete", "load"]
+_UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def time_from_micros(unix_micros: int) -> datetime:
+    return _UNIX_EPOCH + timedelta(microseconds=unix_micros)
+
+
+def format_lsn(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+class Boundary(Struct, frozen=True, gc=False):
+    """The start or the end of a source transaction."""
+
+    op: Literal["begin", "commit"]
+    position: Position
+    commit_lsn: int
+    commit_micros: int
+    xid: int
+
+    @property
+    def time(self) -> datetime:
+        return time_from_micros(self.commit_micros)
+
+
+class TableEvent(Struct, frozen=True):
+    """Something that happened to a whole table."""
+
+    op: Literal["truncate", "layout", "gap", "load_begin", "load_end"]
+    position: Position
+    layout: Layout
+    time: datetime
+    reason: str = ""
+
+
+class Change:
+    """One row. Its values are the server's text or None, and a column that was not sent is left out."""
+
+    __slots__ = ("_encoded", "_images", "_names", "layout", "op", "position")
+
+    def __init__(
+        self, op: ChangeOp, position: Position, layout: Layout, names: tuple[str, ...], encoded: bytes
+    ) -> None:
+        self.op = op
+        self.position = position
+        self.layout = layout
+        self._names = names
+        self._encoded = encoded
+        self._images: tuple[Row | None, Row | None] | None = None
+
+    @property
+    def before(self) -> Row | None:
+        return (self._images or self._decode())[0]
+
+    @property
+    def after(self) -> Row | None:
+        return (self._images or self._decode())[1]
+
+    def _decode(self) -> tuple[Row | None, Row | None]:
+        try:
+            if self.op == "load":
+                self._images = None, dict(zip(self._names, decode_copy_line(self._encoded), strict=True))
+            else:
+                before, after = decode_images(self._encoded)
+                self._images = self._named(before), self._named(after)
+        except (ValueError, IndexError, struct.error) as error:
+            raise YbxError(
+                Code.TRAIL_DAMAGED,
+                f"the row at {self.position} does not fit layout {self.layout.number} "
+                f"of {self.layout.name}: {error}",
+            ) from error
+        return self._images
+
+    def _named(self, values: Sequence[Value] | None) -> Row | None:
+        if values is None:
+            return None
+        return {name: value for name, value in zip(self._names, values, strict=True) if value is not NOT_SENT}
+
+    def __repr__(self) -> str:
+        return f"Change({self.op} {self.layout.name} at {self.position})"
+
+
+Record = Boundary | TableEvent | Change

@@ -1,0 +1,69 @@
+"""Find where a trail ends. This only reads: the tail is cut later, once the slot agrees that it may be."""
+
+from dataclasses import dataclass
+
+from yb_extract.errors import YbxError
+from yb_extract.trail import format as fmt
+from yb_extract.trail.checkpoint import read_checkpoint
+from yb_extract.trail.file import TrailFile, missing_file
+from yb_extract.trail.format import FileHeader
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.state import Progress, TrailState
+
+
+@dataclass(frozen=True)
+class TrailEnd:
+    location: TrailLocation
+    header: FileHeader
+    state: TrailState
+    progress: Progress
+    snapshot_offset: int
+    last_mark_offset: int
+    whole_offset: int
+    """The end of the last whole transaction. What lies behind it is the tail."""
+    torn: YbxError | None
+    """What to report about unreadable bytes in the tail, should they prove to have been confirmed."""
+
+
+def find_end(location: TrailLocation) -> TrailEnd | None:
+    """None for a trail that was never written."""
+    checkpoint = read_checkpoint(location)
+    sequences = location.sequences()
+    if checkpoint and (not sequences or checkpoint.sequence > sequences[-1]):
+        raise missing_file(location, checkpoint.sequence)
+    if not sequences:
+        return None
+    with TrailFile(location, sequences[-1]) as file:
+        usable = checkpoint and checkpoint.is_in(file.header)
+        return _scan(file, checkpoint.snapshot_offset if checkpoint and usable else file.first_offset)
+
+
+def _scan(file: TrailFile, start: int) -> TrailEnd:
+    state, progress = TrailState(), Progress()
+    open_blocks = []
+    snapshot_offset = last_mark_offset = whole_offset = readable_offset = start
+    for block, end in file.walk(start):
+        if block is None:
+            last_mark_offset, whole_offset = end - fmt.MARK_BYTES, end
+        elif file.payload(block) is None:
+            break
+        else:
+            if block.flags & (fmt.UPDATES_STATE | fmt.SNAPSHOT):
+                open_blocks.append(block)
+            if block.flags & fmt.ENDS_WHOLE:
+                for settled in open_blocks:
+                    state = file.state_after(settled, state)
+                open_blocks.clear()
+                progress, snapshot_offset, whole_offset = block.progress, block.snapshot_offset, end
+        readable_offset = end
+
+    is_cut_short = readable_offset >= file.size
+    damage = file.damage(
+        readable_offset, "durable data is missing" if is_cut_short else "a block cannot be read"
+    )
+    if whole_offset == start or file.known_durable_past(readable_offset):
+        raise damage
+    torn = None if is_cut_short else damage
+    return TrailEnd(
+        file.location, file.header, state, progress, snapshot_offset, last_mark_offset, whole_offset, torn
+    )

@@ -1,0 +1,80 @@
+"""The two row encodings that a trail keeps as the server sent them: pgoutput tuples and COPY text."""
+
+import re
+import struct
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import UNSET, UnsetType
+
+NOT_SENT: Final = UNSET
+Value = str | None | UnsetType
+
+_INT32 = struct.Struct(">i").unpack_from
+_TEXT, _NULL, _UNCHANGED = b"tnu"
+_OLD_KEY, _OLD_ROW, _NEW_ROW = b"KON"
+ROW_PREFIX_BYTES = 5
+"""A row message opens with its kind and its relation's OID."""
+
+
+def decode_tuple(data: bytes, offset: int) -> tuple[list[Value], int]:
+    """Return the values at `offset` and the offset behind them."""
+    count = data[offset] << 8 | data[offset + 1]
+    offset += 2
+    values: list[Value] = []
+    for _ in range(count):
+        kind = data[offset]
+        if kind == _TEXT:
+            start = offset + 5
+            offset = start + _INT32(data, offset + 1)[0]
+            if offset < start:
+                raise ValueError("a value has a negative length")
+            values.append(data[start:offset].decode())
+        elif kind in (_NULL, _UNCHANGED):
+            values.append(None if kind == _NULL else NOT_SENT)
+            offset += 1
+        else:
+            raise ValueError(f"unknown kind of value {kind:#x}")
+    if offset > len(data):
+        raise ValueError("a value is cut short")
+    return values, offset
+
+
+def decode_images(message: bytes) -> tuple[list[Value] | None, list[Value] | None]:
+    """The old and new row of an Insert, Update or Delete message."""
+    before = after = None
+    offset = ROW_PREFIX_BYTES
+    marker = message[offset]
+    if marker in (_OLD_KEY, _OLD_ROW):
+        before, offset = decode_tuple(message, offset + 1)
+        if marker == _OLD_KEY:
+            # A key tuple pads the other columns with NULL, which a key column never is.
+            before = [NOT_SENT if value is None else value for value in before]
+    if offset < len(message):
+        if message[offset] != _NEW_ROW:
+            raise ValueError(f"unknown kind of tuple {message[offset]:#x}")
+        after, offset = decode_tuple(message, offset + 1)
+    return before, after
+
+
+_UNESCAPED = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v", "\\": "\\"}
+_ESCAPED = str.maketrans({plain: "\\" + letter for letter, plain in _UNESCAPED.items()})
+_ESCAPE_SEQUENCE = re.compile(r"\\(.)")
+
+
+def decode_copy_field(field: str) -> str | None:
+    if "\\" not in field:
+        return field
+    if field == "\\N":
+        return None
+    return _ESCAPE_SEQUENCE.sub(lambda match: _UNESCAPED.get(match[1], match[1]), field)
+
+
+def decode_copy_line(line: bytes) -> Sequence[str | None]:
+    text = line.decode()
+    fields = text.split("\t")
+    return [decode_copy_field(field) for field in fields] if "\\" in text else fields
+
+
+def encode_copy_field(value: str | None) -> bytes:
+    return b"\\N" if value is None else value.translate(_ESCAPED).encode()

@@ -1,0 +1,64 @@
+"""Reads every byte and decodes every row of a trail, and goes on past a bad file."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.trail.checkpoint import read_checkpoint
+from yb_extract.trail.file import missing_file
+from yb_extract.trail.location import TrailLocation, split_file_path
+from yb_extract.trail.reader import TrailReader
+from yb_extract.trail.records import Boundary, Change
+
+
+@dataclass
+class Verdict:
+    files: int = 0
+    records: Counter[str] = field(default_factory=Counter)
+    problems: list[YbxError] = field(default_factory=list)
+
+
+def verify(path: Path) -> Verdict:
+    """`path` is a trail, or one of its files."""
+    verdict = Verdict()
+    location, sequences = _expected_files(path)
+    for sequence in sequences:
+        try:
+            if not location.file(sequence).is_file():
+                raise missing_file(location, sequence)
+            verdict.files += 1
+            _verify_file(location.file(sequence), verdict.records)
+        except YbxError as problem:
+            verdict.problems.append(problem)
+    return verdict
+
+
+def _expected_files(path: Path) -> tuple[TrailLocation, list[int]]:
+    if path.is_file() and (one_file := split_file_path(path)):
+        return one_file[0], [one_file[1]]
+    location = TrailLocation(path)
+    checkpoint = read_checkpoint(location)
+    known = {*location.sequences(), *([checkpoint.sequence] if checkpoint else [])} or {0}
+    first_of_each_hole = {sequence + 1 for sequence in known if sequence < max(known)}
+    return location, sorted(known | first_of_each_hole)
+
+
+def _verify_file(path: Path, counts: Counter[str]) -> None:
+    is_open = False
+    for record in TrailReader(path):
+        counts[record.op] += 1
+        if isinstance(record, Boundary):
+            in_order = is_open == (record.op == "commit")
+            is_open = record.op == "begin"
+        elif isinstance(record, Change):
+            has_row = (record.before if record.op == "delete" else record.after) is not None
+            in_order = has_row and (is_open or record.op == "load")
+        else:
+            continue
+        if not in_order:
+            raise YbxError(
+                Code.TRAIL_DAMAGED, f"{path}: the {record.op} at {record.position} is out of place"
+            )
+    if is_open:
+        raise YbxError(Code.TRAIL_DAMAGED, f"{path} ends inside a transaction")

@@ -1,0 +1,196 @@
+"""Appends to a trail: write, fsync, then mark. Only after that may the server be told.
+
+A mark promises that every byte before it is on disk and ends with a whole transaction, so it is
+written after the fsync and never before. After any error the writer is spent; recovery makes a new one.
+"""
+
+import errno
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import msgspec
+
+from yb_extract.errors import Code, PassingFault, YbxError
+from yb_extract.files import make_folder, replace_file, sync_folder, write_at
+from yb_extract.trail import format as fmt
+from yb_extract.trail.buffer import Block
+from yb_extract.trail.checkpoint import Checkpoint, write_checkpoint
+from yb_extract.trail.format import FileHeader, Payload
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.recovery import TrailEnd
+from yb_extract.trail.state import Progress, RegistrationUpdate, TrailState
+
+CHECKPOINT_SECONDS = 10.0
+SNAPSHOT_EVERY_BYTES = 8 << 20
+_COPY_BYTES = 1 << 20
+
+
+@contextmanager
+def _disk_errors(location: TrailLocation) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        seen = f"cannot write trail {location.prefix}: {error.strerror}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise PassingFault(Code.DISK_FULL, seen, "free some space; nothing is lost meanwhile") from error
+        raise YbxError(
+            Code.DISK_FAILED, seen, "mend the disk or its permissions, and run this again"
+        ) from error
+
+
+def _write_opening(location: TrailLocation, header: FileHeader, state: TrailState, progress: Progress) -> int:
+    """A file appears whole or not at all. Returns the offset of its snapshot."""
+    data = header.encode()
+    start = len(data)
+    payload = fmt.pack(msgspec.json.encode(state))
+    flags = fmt.SNAPSHOT | fmt.ENDS_WHOLE
+    data += fmt.encode_block(payload, flags, progress, salt=header.salt, offset=start, snapshot_offset=start)
+    replace_file(location.file(header.sequence), data + fmt.encode_mark(header.salt, len(data)))
+    return start
+
+
+def create_trail(location: TrailLocation, header: FileHeader) -> None:
+    with _disk_errors(location):
+        make_folder(location.prefix.parent)
+        _write_opening(location, header, TrailState(), Progress())
+
+
+def new_trail_id() -> str:
+    return uuid.uuid4().hex
+
+
+class TrailWriter:
+    """Opening one cuts the tail, and makes what is left durable."""
+
+    def __init__(self, end: TrailEnd, file_size_bytes: int) -> None:
+        self.location = end.location
+        self.header = end.header
+        self.durable = end.progress
+        self._file_size_bytes = file_size_bytes
+        self._state = end.state.copy()
+        self._salt = end.header.salt
+        self._offset = end.whole_offset
+        self._snapshot_offset = end.snapshot_offset
+        self._checkpointed_at = time.monotonic()
+        self._compressor = fmt.new_compressor()
+        with _disk_errors(self.location):
+            self._descriptor = os.open(self.location.file(self.header.sequence), os.O_RDWR)
+            try:
+                self._heal(end)
+            except BaseException:
+                self.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    @property
+    def durable_place(self) -> tuple[int, int]:
+        return self.header.sequence, self._durable_offset
+
+    def _heal(self, end: TrailEnd) -> None:
+        os.ftruncate(self._descriptor, end.whole_offset)
+        # After a failed fsync the kernel may call pages clean that never reached the disk. Dirty them again.
+        for offset in range(end.last_mark_offset, end.whole_offset, _COPY_BYTES):
+            write_at(self._descriptor, os.pread(self._descriptor, _COPY_BYTES, offset), offset)
+        sync_folder(self.location.prefix.parent)
+        self._sync(end.progress, mark=end.whole_offset != end.last_mark_offset + fmt.MARK_BYTES)
+
+    def write(self, blocks: list[Block]) -> None:
+        """On return every whole transaction among `blocks` is durable."""
+        last_whole = max((index for index, block in enumerate(blocks) if block.ends_whole), default=-1)
+        with _disk_errors(self.location):
+            for index, block in enumerate(blocks):
+                self._append_block(block)
+                if not block.ends_whole:
+                    continue
+                if self._offset >= self._file_size_bytes or self._has_new_slot(block):
+                    self._sync(block.progress)
+                    self._roll_over()
+                elif index == last_whole:
+                    self._snapshot_if_due(block.progress)
+                    self._sync(block.progress)
+        if time.monotonic() - self._checkpointed_at >= CHECKPOINT_SECONDS:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        header = self.header
+        checkpoint = Checkpoint(header.trail_id, header.sequence, self._snapshot_offset, self._durable_offset)
+        with _disk_errors(self.location):
+            write_checkpoint(self.location, checkpoint)
+        self._checkpointed_at = time.monotonic()
+
+    def _has_new_slot(self, block: Block) -> bool:
+        return any(
+            isinstance(update, RegistrationUpdate)
+            and update.registration is not None
+            and update.registration.slot != self.header.slot
+            for update in block.updates
+        )
+
+    def _append_block(self, block: Block) -> None:
+        content = block.content
+        payload = content if isinstance(content, Payload) else fmt.pack(content, self._compressor)
+        flags = (fmt.ENDS_WHOLE if block.ends_whole else 0) | (fmt.UPDATES_STATE if block.updates else 0)
+        self._append(payload, flags, block.progress)
+        for update in block.updates:
+            self._state.apply(update)
+
+    def _snapshot_if_due(self, progress: Progress) -> None:
+        """Snapshots bound the scan that recovery and a seeking reader make, whatever the file's size."""
+        if self._offset - self._snapshot_offset >= SNAPSHOT_EVERY_BYTES:
+            self._snapshot_offset = self._offset
+            payload = fmt.pack(msgspec.json.encode(self._state), self._compressor)
+            self._append(payload, fmt.SNAPSHOT | fmt.ENDS_WHOLE, progress)
+
+    def _append(self, payload: Payload, flags: int, progress: Progress) -> None:
+        self._append_bytes(
+            fmt.encode_block(
+                payload,
+                flags,
+                progress,
+                salt=self._salt,
+                offset=self._offset,
+                snapshot_offset=self._snapshot_offset,
+            )
+        )
+
+    def _append_bytes(self, data: bytes) -> None:
+        write_at(self._descriptor, data, self._offset)
+        self._offset += len(data)
+
+    def _sync(self, progress: Progress, *, mark: bool = True) -> None:
+        os.fsync(self._descriptor)
+        self._durable_offset = self._offset
+        if mark:
+            self._append_bytes(fmt.encode_mark(self._salt, self._offset))
+        self.durable = progress
+
+    def _roll_over(self) -> None:
+        os.fsync(self._descriptor)  # the last mark, which the next file's header counts on
+        registration = self._state.registration
+        header = FileHeader(
+            self.header.trail_id,
+            self.header.group,
+            self.header.sequence + 1,
+            previous_size=self._offset,
+            source=registration.source if registration else None,
+            slot=registration.slot if registration else None,
+        )
+        self._snapshot_offset = _write_opening(self.location, header, self._state, self.durable)
+        finished = self._descriptor
+        self._descriptor = os.open(self.location.file(header.sequence), os.O_RDWR)
+        os.close(finished)
+        self.header, self._salt = header, header.salt
+        self._offset = self._durable_offset = os.fstat(self._descriptor).st_size
+        self.checkpoint()
