@@ -1,0 +1,1 @@
+"""Parameter files in GoldenGate's syntax, read into typed settings."""

@@ -1,0 +1,80 @@
+"""Splits lines into statements: comments, continuation lines and semicolons. No I/O."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+ENDS_AT_SEMICOLON = frozenset({"TABLE", "MAP", "SEQUENCE"})
+
+# A quote or a comment starts only where a word could, so `it's` and `a--b` are plain words.
+_PIECE = re.compile(
+    r"""(?<![^\s.,(=;]) (?: (?P<quoted> "(?:[^"]|"")*" | '(?:[^']|'')*' ) | (?P<unclosed> ["'] ) )
+      | (?<![^\s,;)"']) (?P<comment> -- )
+      | (?P<semicolon> ; ) | (?P<open> (?<![^\s,]) \( ) | (?P<close> \) )""",
+    re.VERBOSE,
+)
+_COMMENT_LINE = re.compile(r"\s*COMMENT(\s|$)", re.IGNORECASE)
+_NOT_TEXT = re.compile("[\udc80-\udcff\x00]")
+_TYPOGRAPHIC_QUOTE = re.compile(r"(?<![^\s.,(=])[\u2018\u2019\u201c\u201d\u201e]")
+
+
+class Mistake(Exception):
+    def __init__(self, line: int, message: str, fix: str = "") -> None:
+        super().__init__(message)
+        self.line = line
+        self.message = message
+        self.fix = fix
+
+
+@dataclass(frozen=True)
+class Statement:
+    line: int
+    text: str
+    """Without comments and the closing semicolon, and with a line break for each line of the file."""
+    has_semicolon: bool = False
+
+
+def statements(lines: list[str]) -> Iterator[Statement | Mistake]:
+    parts: list[str] = []
+    start, runs_on = 0, False
+    for number, line in enumerate(lines, 1):
+        try:
+            pieces = [""] if _COMMENT_LINE.match(line) and not parts else _split_line(line, number)
+        except Mistake as mistake:
+            parts = []
+            yield mistake
+            continue
+        for index, piece in enumerate(pieces):
+            if not parts:
+                if not piece.strip():
+                    continue
+                start, runs_on = number, piece.split()[0].upper() in ENDS_AT_SEMICOLON
+            has_semicolon = index < len(pieces) - 1
+            is_continued = not has_semicolon and piece.rstrip().endswith("&")
+            parts.append(piece.rstrip()[:-1] if is_continued else piece)
+            is_comment_only = not piece.strip() and bool(line.strip())
+            if has_semicolon or not (is_continued or runs_on or is_comment_only):
+                yield Statement(start, "\n".join(parts), has_semicolon)
+                parts = []
+    if parts:
+        yield Statement(start, "\n".join(parts))
+
+
+def _split_line(line: str, number: int) -> list[str]:
+    """The line without its comment, cut at each semicolon that ends a statement."""
+    pieces, start, end, depth = [], 0, len(line), 0
+    for match in _PIECE.finditer(line):
+        if match.lastgroup == "unclosed":
+            raise Mistake(number, "a quote is opened and not closed")
+        if match.lastgroup == "comment":
+            end = match.start()
+            break
+        if match.lastgroup == "semicolon" and not depth:
+            pieces.append(line[start : match.start()])
+            start = match.end()
+        depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))
+    if _NOT_TEXT.search(line, 0, end):
+        raise Mistake(number, "this line is not UTF-8 text", "save the file as UTF-8")
+    if _TYPOGRAPHIC_QUOTE.search(line, 0, end):
+        raise Mistake(number, "this line has a typographic quotation mark", "type a straight one: \" or '")
+    return [*pieces, line[start:end]]

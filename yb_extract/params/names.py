@@ -1,0 +1,96 @@
+"""Table names and wildcard patterns, as TABLE and TABLEEXCLUDE give them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+_PART = r'"(?:[^"]|"")+"|[^\s.,;"\'()]+'
+TABLE_NAME = re.compile(rf"({_PART})\s*\.\s*({_PART})(?![^\s,])")
+IDENTIFIER = re.compile(_PART)
+_QUOTED_CHARACTER = re.compile(r'\\[*?]|%%|""|.', re.DOTALL)
+_FOLD = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
+_WILDCARDS = {"*": "*", "?": "[\\s\\S]"}
+
+Name = tuple[str, str]
+
+
+def identifier(text: str) -> str:
+    """As in SQL: a bare name folds to lower case, and a quoted one is exact."""
+    return text[1:-1].replace('""', '"') if text.startswith('"') else text.translate(_FOLD)
+
+
+@dataclass(frozen=True)
+class _Part:
+    spelling: str
+
+    @cached_property
+    def _characters(self) -> list[str]:
+        if self.spelling.startswith('"'):
+            return _QUOTED_CHARACTER.findall(self.spelling[1:-1])
+        return list(identifier(self.spelling))
+
+    @cached_property
+    def exact(self) -> str | None:
+        is_wild = any(character in _WILDCARDS for character in self._characters)
+        return None if is_wild else "".join(character[-1] for character in self._characters)
+
+    @cached_property
+    def expression(self) -> re.Pattern[str]:
+        runs = [""]
+        for character in self._characters:
+            if character == "*":
+                runs.append("")
+            else:
+                runs[-1] += _WILDCARDS.get(character) or re.escape(character[-1])
+        # Atomic groups keep a pattern with many stars from backtracking without end.
+        middle = "".join(f"(?>.*?{run})" for run in runs[1:-1])
+        return re.compile(runs[0] + middle + (f".*{runs[-1]}" if len(runs) > 1 else ""), re.DOTALL)
+
+
+@dataclass(frozen=True)
+class TablePattern:
+    schema: _Part
+    table: _Part
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = TABLE_NAME.fullmatch(text.strip())
+        return cls(_Part(match[1]), _Part(match[2])) if match else None
+
+    @property
+    def exact(self) -> Name | None:
+        """The one table that the pattern names, unless it has a wildcard."""
+        schema, table = self.schema.exact, self.table.exact
+        return None if schema is None or table is None else (schema, table)
+
+    def matches(self, name: Name) -> bool:
+        return bool(self.schema.expression.fullmatch(name[0]) and self.table.expression.fullmatch(name[1]))
+
+    def __str__(self) -> str:
+        return f"{self.schema.spelling}.{self.table.spelling}"
+
+
+class _PatternSet:
+    def __init__(self, patterns: Iterable[TablePattern]) -> None:
+        patterns = list(patterns)
+        self.exact = {name for pattern in patterns if (name := pattern.exact)}
+        self._wild = [pattern for pattern in patterns if not pattern.exact]
+
+    def matches(self, name: Name) -> bool:
+        return name in self.exact or any(pattern.matches(name) for pattern in self._wild)
+
+
+class Selection:
+    """Which tables to capture. A lineage is a table's name, then those of its partitioned parents."""
+
+    def __init__(self, included: Iterable[TablePattern], excluded: Iterable[TablePattern] = ()) -> None:
+        self._included = _PatternSet(included)
+        self._excluded = _PatternSet(excluded)
+
+    def wants(self, lineage: list[Name]) -> bool:
+        return any(map(self._included.matches, lineage)) and not any(map(self._excluded.matches, lineage))
+
+    def names(self, lineage: list[Name]) -> bool:
+        return any(name in self._included.exact for name in lineage)

@@ -1,0 +1,1 @@
+"""Being a daemon: the process lock, status, requests and logs."""

@@ -1,0 +1,45 @@
+"""An operator's requests to a group, one durable file each, so they work whether or not it is running."""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.files import make_folder, replace_file
+
+
+class Reload(Struct, frozen=True, tag="reload"):
+    tables: tuple[tuple[str, str], ...]
+
+
+class RequestQueue:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def submit(self, request: Reload) -> None:
+        path = self._folder / f"{time.time_ns():020}-{os.getpid()}.json"
+        try:
+            make_folder(self._folder)
+            replace_file(path, msgspec.json.encode(request))
+            if os.geteuid() == 0:  # under sudo, the service's own user must still be able to read it
+                owner = self._folder.parent.stat()
+                for made in (self._folder, path):
+                    os.chown(made, owner.st_uid, owner.st_gid)
+        except OSError as error:
+            raise YbxError(Code.LOCAL_FILE, f"cannot write {path}: {error.strerror}") from error
+
+    def pending(self) -> dict[Path, Reload]:
+        requests = {}
+        for path in sorted(self._folder.glob("*.json")):
+            try:
+                requests[path] = msgspec.json.decode(path.read_bytes(), type=Reload)
+            except FileNotFoundError:
+                continue
+            except (OSError, ValueError) as error:
+                raise YbxError(
+                    Code.LOCAL_FILE, f"cannot read request {path}: {error}", "remove it"
+                ) from error
+        return requests

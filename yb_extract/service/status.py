@@ -1,0 +1,55 @@
+"""What a running group says about itself, in a file that `info` reads. Never needed for recovery."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from yb_extract.files import replace_file
+
+RunState = Literal["STARTING", "RUNNING", "STOPPED", "ABENDED"]
+
+
+class TableStatus(Struct):
+    schema: str
+    table: str
+    state: str
+    reason: str = ""
+    layout: int | None = None
+    loaded_rows: int | None = None
+    percent: float | None = None
+    seconds_left: float | None = None
+
+
+class Status(Struct):
+    group: str
+    status: RunState = "STOPPED"
+    healthy: bool = False
+    pid: int | None = None
+    started_at: float | None = None
+    updated_at: float | None = None
+    error: dict[str, str] | None = None
+    source: str | None = None
+    node: str | None = None
+    slot: str | None = None
+    trail: str | None = None
+    position: str | None = None
+    durable_lsn: str | None = None
+    confirmed_lsn: str | None = None
+    lag_seconds: float | None = None
+    reconnects: int = 0
+    tables: list[TableStatus] = field(default_factory=list)
+
+
+def write_status(path: Path, status: Status) -> None:
+    with suppress(OSError):  # a full disk must not end the process; `info` notices an old status
+        replace_file(path, msgspec.json.encode(status), durable=False)
+
+
+def read_status(path: Path) -> Status | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Status)
+    except (OSError, ValueError):
+        return None
