@@ -1,5 +1,6 @@
 """Errors that a user or a server can cause. Each has a permanent code and a page in `catalogue.toml`."""
 
+import re
 from enum import Enum, IntEnum, auto
 
 EXIT_PROBLEM_FOUND = 1
@@ -85,6 +86,10 @@ class YbxError(Exception):
         headline = f"{self.code.label} {self.message}"
         return f"{headline}\n  Fix: {self.fix}" if self.fix else headline
 
+    def name_group(self, group: str) -> None:
+        """Layers that know no group write NAME in their commands; this fills it in."""
+        self.fix = re.sub(r"(?<=[a-z] )NAME\b(?=[^`]*`)", group, self.fix)
+
     def as_json(self) -> dict[str, str]:
         return {"code": self.code.label, "message": self.message, "fix": self.fix}
 
@@ -104,3 +109,8 @@ class Problems(YbxError):
 
     def __str__(self) -> str:
         return "\n".join(str(error) for error in self.errors)
+
+    def name_group(self, group: str) -> None:
+        super().name_group(group)
+        for error in self.errors:
+            error.name_group(group)

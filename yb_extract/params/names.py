@@ -1,7 +1,7 @@
 """Table names and wildcard patterns, as TABLE and TABLEEXCLUDE give them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -89,8 +89,8 @@ class Selection:
         self._included = _PatternSet(included)
         self._excluded = _PatternSet(excluded)
 
-    def wants(self, lineage: list[Name]) -> bool:
+    def wants(self, lineage: Sequence[Name]) -> bool:
         return any(map(self._included.matches, lineage)) and not any(map(self._excluded.matches, lineage))
 
-    def names(self, lineage: list[Name]) -> bool:
+    def names(self, lineage: Sequence[Name]) -> bool:
         return any(name in self._included.exact for name in lineage)

@@ -50,6 +50,7 @@ class Registration(Struct, frozen=True):
     created_micros: int
     refresh_seconds: float | None = None
     """The longest publication refresh interval seen, or None where a change applies at its commit."""
+    admits_new_tables: bool = True
     untracked_at_risk: tuple[int, ...] = ()
     """Tables that were outside the publication when the slot was made; YugabyteDB stops tracking them."""
 
@@ -65,6 +66,8 @@ class TableState(StrEnum):
 class LoadProgress(Struct, frozen=True):
     """Everything up to here has been written to the trail."""
 
+    key_index: int | None = None
+    """The index in whose order `after_key` holds."""
     after_key: Key | None = None
     hash_code: int = 0
     scanned: bool = False

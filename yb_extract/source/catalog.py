@@ -1,0 +1,244 @@
+"""What the catalog says about tables. It runs ahead of the stream, so callers must place what they read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from yb_extract.source import catalog_sql
+from yb_extract.source.connection import Connection
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.publications import Name, Publication
+from yb_extract.trail.layout import display_name
+from yb_extract.trail.state import Fingerprint
+
+
+class CatalogColumn(Struct, frozen=True, array_like=True):
+    attnum: int
+    name: str
+    type_oid: int
+    type_modifier: int
+    type_name: str
+    not_null: bool
+    is_generated: bool
+    default: str | None
+    old_rows: str | None
+    """The value of rows that are older than the column."""
+
+
+class CatalogTable(Struct, frozen=True):
+    relation_id: int
+    lineage: tuple[Name, ...]
+    columns: tuple[CatalogColumn, ...]
+    """The ones that the stream sends."""
+    unsent_attnums: frozenset[int]
+    last_attnum: int
+    key: tuple[int, ...]
+    key_index: int | None
+    replica_identity: str
+    has_identity_index: bool
+    is_logged: bool
+    is_owned: bool
+    is_listed: bool
+    """A publication names this very table."""
+    is_published_as_root: bool
+    fingerprint: Fingerprint
+
+    @property
+    def name(self) -> Name:
+        return self.lineage[0]
+
+    @property
+    def display_name(self) -> str:
+        return display_name(*self.name)
+
+    @property
+    def is_published(self) -> bool:
+        return bool(self.fingerprint.membership)
+
+
+class _Listed(Struct, frozen=True, array_like=True):
+    relation_id: int
+    schema: str
+    name: str
+    is_partitioned: bool
+    parent_id: int | None
+
+
+class _Table(Struct, frozen=True):
+    relation_id: int
+    schema: str
+    name: str
+    is_partitioned: bool
+    parent_id: int | None
+    schema_id: int
+    attachment: str
+    is_logged: bool
+    replica_identity: str
+    storage: int
+    is_owned: bool
+    columns: tuple[CatalogColumn, ...]
+    last_attnum: int
+    column_versions: str
+    key: tuple[int, ...]
+    key_index: int | None
+    has_identity_index: bool
+
+
+class _Member(Struct, frozen=True):
+    id: int
+    publication_id: int
+    member_id: int
+    is_schema: bool
+    attnums: tuple[int, ...] | None
+
+
+class _Details(Struct, frozen=True):
+    tables: list[_Table]
+    members: list[_Member]
+    type_facts: list[tuple[int, str, str]]
+    publications: list[Publication]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Every user table's name, followed by those of the tables it is a partition of."""
+
+    lineages: dict[int, tuple[Name, ...]]
+    partitioned: frozenset[Name]
+
+
+class Catalog:
+    """Reads with a fixed number of queries, however many tables there are."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        publications: Collection[str],
+        wants: Callable[[tuple[Name, ...]], bool],
+        own_publication: str = "",
+    ) -> None:
+        self._dialect = dialect
+        self._publications = publications
+        self._wants = wants
+        self._own_publication = own_publication
+        self._listing_digest = self._details_digest = ""
+        self._wanted: set[int] = set()
+        self._tables: dict[int, CatalogTable] = {}
+        self.listing = Listing({}, frozenset())
+
+    async def read(self, connection: Connection, also: Collection[int] = ()) -> dict[int, CatalogTable]:
+        """The wanted and our published tables, and `also`. While nothing changes, it is the same object."""
+        query = catalog_sql.unless_unchanged(catalog_sql.listing(), self._listing_digest)
+        [[digest, body]] = await connection.query(query)
+        if body:
+            self.listing = _listing(msgspec.json.decode(body, type=list[_Listed]))
+            self._wanted = {id for id, lineage in self.listing.lineages.items() if self._wants(lineage)}
+            self._listing_digest = digest or ""
+        relation_ids = sorted({*self._wanted, *also})
+        details = catalog_sql.details(self._dialect, relation_ids, self._publications, self._own_publication)
+        [[digest, body]] = await connection.query(catalog_sql.unless_unchanged(details, self._details_digest))
+        if body:
+            self._tables = _tables(msgspec.json.decode(body, type=_Details), self._dialect)
+            self._details_digest = digest or ""
+        return self._tables
+
+    async def read_one(self, connection: Connection, relation_id: int) -> CatalogTable | None:
+        body = await connection.value(catalog_sql.details(self._dialect, [relation_id], self._publications))
+        return _tables(msgspec.json.decode(body or "", type=_Details), self._dialect).get(relation_id)
+
+
+def _listing(listed: list[_Listed]) -> Listing:
+    by_id = {table.relation_id: table for table in listed}
+
+    def lineage(table: _Listed | None) -> Iterator[Name]:
+        while table:
+            yield table.schema, table.name
+            table = by_id.get(table.parent_id or 0)
+
+    return Listing(
+        {table.relation_id: tuple(lineage(table)) for table in listed if not table.is_partitioned},
+        frozenset((table.schema, table.name) for table in listed if table.is_partitioned),
+    )
+
+
+def _tables(details: _Details, dialect: Dialect) -> dict[int, CatalogTable]:
+    by_id = {table.relation_id: table for table in details.tables}
+    members: defaultdict[tuple[int, bool, int], list[_Member]] = defaultdict(list)
+    for member in details.members:
+        members[member.publication_id, member.is_schema, member.member_id].append(member)
+    type_facts: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    for type_oid, name, fact in details.type_facts:
+        type_facts[type_oid][name] = fact
+    complete = [publication for publication in details.publications if not publication.withheld(dialect)]
+
+    def describe(table: _Table) -> CatalogTable:
+        family = [table]
+        while parent := by_id.get(family[-1].parent_id or 0):
+            family.append(parent)
+        holdings = [held for p in complete if (held := _holding(p, family, members, dialect))]
+        as_root = any(holding.as_root for holding in holdings)
+        sent = tuple(c for c in table.columns if _is_sent(c, holdings))
+        return CatalogTable(
+            relation_id=table.relation_id,
+            lineage=tuple((member.schema, member.name) for member in family),
+            columns=sent,
+            unsent_attnums=frozenset(c.attnum for c in table.columns) - {c.attnum for c in sent},
+            last_attnum=table.last_attnum,
+            key=table.key,
+            key_index=table.key_index,
+            replica_identity=table.replica_identity,
+            has_identity_index=table.has_identity_index,
+            is_logged=table.is_logged,
+            is_owned=table.is_owned,
+            is_listed=any(holding.entry for holding in holdings),
+            is_published_as_root=as_root,
+            fingerprint=Fingerprint(
+                storage=table.storage,
+                column_versions=table.column_versions,
+                membership=" ".join(h.stamp for h in holdings) if table.is_logged and not as_root else "",
+                type_facts={name: fact for c in sent for name, fact in type_facts[c.type_oid].items()},
+            ),
+        )
+
+    return {table.relation_id: describe(table) for table in details.tables if not table.is_partitioned}
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """How one publication holds one table."""
+
+    publication: Publication
+    stamp: str
+    """Differs whenever the table may have been outside the publication in between."""
+    entry: _Member | None
+    as_root: bool
+
+
+def _holding(
+    publication: Publication,
+    family: list[_Table],
+    members: defaultdict[tuple[int, bool, int], list[_Member]],
+    dialect: Dialect,
+) -> _Holding | None:
+    own = members[publication.id, False, family[0].relation_id]
+    by_parent = [m for parent in family[1:] for m in members[publication.id, False, parent.relation_id]]
+    by_schema = [m for table in family for m in members[publication.id, True, table.schema_id]]
+    indirect = by_parent + by_schema if dialect.streams_indirect_members else []
+    if not (publication.puballtables or own or indirect):
+        return None
+    route = [str(member.id) for member in own or indirect]
+    if not (publication.puballtables or own):
+        route += [f"{table.relation_id}@{table.attachment}" for table in family]
+    as_root = publication.pubviaroot and len(family) > 1 and bool(publication.puballtables or indirect)
+    stamp = f"{publication.id}@{publication.version}/{','.join(route)}"
+    return _Holding(publication, stamp, own[0] if own else None, as_root)
+
+
+def _is_sent(column: CatalogColumn, holdings: list[_Holding]) -> bool:
+    for holding in holdings:
+        if holding.entry and holding.entry.attnums is not None:
+            return column.attnum in holding.entry.attnums
+    return not column.is_generated or any(holding.publication.pubgencols == "s" for holding in holdings)

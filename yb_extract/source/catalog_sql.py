@@ -1,0 +1,134 @@
+"""The catalog queries. They run on PostgreSQL 11, and take no lock on a user's table."""
+
+from collections.abc import Iterable
+
+from yb_extract.source import heartbeat, publications, sql
+from yb_extract.source.dialect import Dialect
+
+_FIRST_USER_OID = 16384
+
+
+def unless_unchanged(document: str, digest: str) -> str:
+    """A JSON document's digest, and the document itself if that differs. An idle catalog costs us nothing."""
+    return f"""WITH document AS (SELECT ({document})::text AS body OFFSET 0)
+               SELECT md5(body), CASE WHEN md5(body) <> {sql.literal(digest)} THEN body END FROM document"""
+
+
+def listing() -> str:
+    return f"""
+        SELECT coalesce(json_agg(json_build_array(
+                   c.oid::bigint, n.nspname, c.relname, c.relkind = 'p', i.inhparent::bigint
+               ) ORDER BY c.oid), '[]')
+        FROM pg_class c
+        JOIN pg_namespace n ON n.oid = c.relnamespace
+        LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
+        WHERE c.relkind IN ('r', 'p') AND c.oid >= {_FIRST_USER_OID} AND n.nspname !~ '^pg_'
+          AND n.nspname NOT IN ('information_schema', '{heartbeat.SCHEMA}')"""
+
+
+def details(
+    dialect: Dialect, relation_ids: Iterable[int], publication_names: Iterable[str], members_of: str = ""
+) -> str:
+    """The given tables, those listed in `members_of`, their parents, and the publications that hold them."""
+    names = sql.literals(publication_names)
+    generated = "a.attgenerated" if dialect.major >= 12 else "''::text"
+    column_list = "r.prattrs::int2[]" if dialect.major >= 15 else "NULL::int2[]"
+    by_schema = (
+        "UNION ALL SELECT s.oid::bigint, pnpubid::bigint, pnnspid::bigint, true, NULL"
+        " FROM pg_publication_namespace s"
+    )
+    return f"""
+        WITH RECURSIVE wanted(id) AS (
+            SELECT unnest({sql.oids(relation_ids)})
+            UNION
+            SELECT r.prrelid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+            WHERE p.pubname = {sql.literal(members_of)}
+            UNION
+            SELECT i.inhparent FROM wanted JOIN pg_inherits i ON i.inhrelid = wanted.id
+            JOIN pg_class c ON c.oid = wanted.id AND c.relispartition
+        ), columns AS (
+            SELECT a.attrelid AS id, max(a.attnum) AS last_attnum,
+                   md5(string_agg({dialect.row_version("a")}, ',' ORDER BY a.attnum)) AS versions,
+                   json_agg(json_build_array(
+                       a.attnum, a.attname, a.atttypid::bigint, a.atttypmod,
+                       format_type(a.atttypid, a.atttypmod), a.attnotnull, {generated} <> '',
+                       CASE WHEN {generated} = '' THEN pg_get_expr(d.adbin, 0) END,
+                       CASE WHEN a.atthasmissing THEN array_to_string(a.attmissingval, '') END
+                   ) ORDER BY a.attnum) FILTER (WHERE NOT a.attisdropped) AS alive
+            FROM wanted JOIN pg_attribute a ON a.attrelid = wanted.id AND a.attnum > 0
+            LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+            GROUP BY a.attrelid
+        ), keys AS (
+            SELECT DISTINCT ON (x.indrelid) x.indrelid AS id, x.indexrelid, x.indisreplident,
+                   (x.indkey::int2[])[0:x.indnkeyatts - 1] AS attnums
+            FROM wanted JOIN pg_index x ON x.indrelid = wanted.id
+            WHERE (x.indisprimary OR x.indisreplident) AND x.indimmediate AND x.indisvalid
+            ORDER BY x.indrelid, x.indisreplident DESC
+        ), reached(root, type) AS (
+            SELECT a.atttypid, a.atttypid FROM wanted JOIN pg_attribute a ON a.attrelid = wanted.id
+            WHERE a.atttypid >= {_FIRST_USER_OID}
+            UNION
+            SELECT reached.root, part.type FROM reached JOIN pg_type t ON t.oid = reached.type,
+            LATERAL (
+                SELECT unnest(ARRAY[t.typelem, t.typbasetype])
+                UNION ALL SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid
+                UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+            ) AS part(type)
+            WHERE part.type >= {_FIRST_USER_OID}
+        ), type_facts(root, name, fact) AS (
+            SELECT root, 'label ' || e.oid::text, e.enumlabel::text
+            FROM reached JOIN pg_enum e ON e.enumtypid = reached.type
+            UNION ALL
+            SELECT root, 'fields ' || t.oid::text, string_agg(a.attnum::text, ',' ORDER BY a.attnum)
+            FROM reached JOIN pg_type t ON t.oid = reached.type
+            JOIN pg_attribute a ON a.attrelid = t.typrelid AND a.attnum > 0 AND NOT a.attisdropped
+            GROUP BY root, t.oid
+        ), members(id, publication_id, member_id, is_schema, attnums) AS (
+            SELECT r.oid::bigint, r.prpubid::bigint, r.prrelid::bigint, false, {column_list}
+            FROM pg_publication_rel r JOIN wanted ON wanted.id = r.prrelid
+            {by_schema if dialect.major >= 15 else ""}
+        ), tables AS (
+            SELECT c.oid::bigint AS relation_id, n.nspname AS schema, n.oid::bigint AS schema_id,
+                   c.relname AS name, c.relkind = 'p' AS is_partitioned, i.inhparent::bigint AS parent_id,
+                   coalesce({dialect.row_version("i")}, '') AS attachment,
+                   c.relpersistence = 'p' AS is_logged, c.relreplident AS replica_identity,
+                   c.relfilenode::bigint AS storage, pg_has_role(c.relowner, 'USAGE') AS is_owned,
+                   coalesce(columns.alive, '[]') AS columns, coalesce(columns.last_attnum, 0) AS last_attnum,
+                   coalesce(columns.versions, '') AS column_versions,
+                   coalesce(keys.attnums, '{{}}') AS key, keys.indexrelid::bigint AS key_index,
+                   coalesce(keys.indisreplident, false) AS has_identity_index
+            FROM wanted JOIN pg_class c ON c.oid = wanted.id
+            JOIN pg_namespace n ON n.oid = c.relnamespace
+            LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
+            LEFT JOIN columns ON columns.id = c.oid
+            LEFT JOIN keys ON keys.id = c.oid
+        )
+        SELECT json_build_object(
+            'tables', (SELECT coalesce(json_agg(t ORDER BY relation_id), '[]') FROM tables t),
+            'members', (SELECT coalesce(json_agg(m ORDER BY id), '[]') FROM members m),
+            'type_facts', (
+                SELECT coalesce(json_agg(json_build_array(root::bigint, name, fact) ORDER BY root, name),
+                                '[]')
+                FROM type_facts),
+            'publications', (
+                SELECT coalesce(json_agg(p ORDER BY id), '[]')
+                FROM ({publications.select_sql(dialect)} WHERE p.pubname::text = ANY({names})) AS p)
+        )"""
+
+
+def sizes(relation_ids: Iterable[int]) -> str:
+    """pg_table_size waits for a lock on the table, so this is asked apart from the rest."""
+    return f"""SELECT c.oid::bigint AS relation_id, coalesce(pg_table_size(c.oid), 0) AS bytes,
+                      greatest(c.reltuples, 0)::bigint AS rows
+               FROM pg_class c WHERE c.oid = ANY({sql.oids(relation_ids)})"""
+
+
+def shape_digest(dialect: Dialect, relation_id: int) -> str:
+    """Cheap enough to ask after every chunk: has the table's name, storage or any column changed?"""
+    return f"""
+        SELECT md5(string_agg(concat_ws(' ', n.nspname, c.relname, c.relfilenode, {dialect.row_version("c")},
+                   a.attname, a.atttypid, a.atttypmod, a.attcollation, {dialect.row_version("a")}
+               ), ',' ORDER BY a.attnum))
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0
+        WHERE c.oid = {relation_id}"""

@@ -1,0 +1,279 @@
+"""One libpq connection, driven by asyncio, with a deadline on every wait.
+
+psycopg has no replication API, and its cursors answer a cancellation by waiting for the server, which a
+frozen one never answers. So psycopg connects, and we drive its `pgconn` from there.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import msgspec
+import psycopg
+from psycopg import pq
+from psycopg.pq.abc import PGresult
+
+from yb_extract.errors import Code, PassingFault, YbxError
+from yb_extract.source import faults, sql
+
+T = TypeVar("T")
+Rows = list[list[str | None]]
+
+# The text of a value must not depend on a server's or a role's defaults.
+PINNED_SETTINGS = {
+    "standard_conforming_strings": "on",
+    "DateStyle": "ISO, MDY",
+    "IntervalStyle": "postgres",
+    "TimeZone": "UTC",
+    "bytea_output": "hex",
+    "extra_float_digits": "3",
+    "lc_monetary": "C",
+    "search_path": "pg_catalog",
+    "quote_all_identifiers": "off",
+    # A policy that would hide rows from a load becomes an error.
+    "row_security": "off",
+    "statement_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "default_transaction_read_only": "off",
+    "default_transaction_isolation": "read committed",
+}
+_COPY_BATCH_BYTES = 512 * 1024
+_LONGEST_CONNECT_SECONDS = 10
+_PER_HOST_OPTIONS = ("host", "hostaddr", "port")
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    """How to reach the source. It holds the password, so it has no repr."""
+
+    options: dict[str, str]
+    application: str
+    timeout_seconds: float
+
+    def rotated(self, turns: int) -> Self:
+        """Try the hosts from another one first."""
+        options = dict(self.options)
+        for name in _PER_HOST_OPTIONS:
+            if len(values := options.get(name, "").split(",")) > 1:
+                first = turns % len(values)
+                options[name] = ",".join(values[first:] + values[:first])
+        return replace(self, options=options)
+
+
+class Connection:
+    def __init__(self, driver: psycopg.AsyncConnection, address: Address) -> None:
+        self._driver = driver
+        self._pgconn = pgconn = driver.pgconn
+        self._socket = pgconn.socket
+        self._waits: set[asyncio.Future[bool]] = set()
+        self._last_words: YbxError | None = None
+        self.opened_at = time.monotonic()
+        self.timeout_seconds: float | None = address.timeout_seconds
+        self.host = pgconn.host.decode()
+        self.node = f"{self.host}:{pgconn.port.decode()}"
+        reached = {"host": self.host, "hostaddr": pgconn.hostaddr.decode(), "port": pgconn.port.decode()}
+        self.address = replace(address, options=address.options | reached)
+        """Leads to this very node, whichever of several it is."""
+        driver.add_notice_handler(self._note_fatal_error)
+
+    @classmethod
+    async def open(cls, address: Address, purpose: str = "", *, replication: bool = False) -> Self:
+        connect_seconds = max(2, min(_LONGEST_CONNECT_SECONDS, round(address.timeout_seconds)))
+        options = {"connect_timeout": str(connect_seconds)} | address.options
+        if "," in options.get("host", ""):
+            options.setdefault("target_session_attrs", "read-write")
+        options["application_name"] = f"{address.application} {purpose}".strip()
+        options["client_encoding"] = "UTF8"
+        options["replication"] = "database" if replication else "false"
+        try:
+            driver = await psycopg.AsyncConnection.connect(
+                psycopg.conninfo.make_conninfo("", **options), autocommit=True, prepare_threshold=None
+            )
+        except (psycopg.Error, UnicodeError) as error:
+            raise faults.connection_fault(str(error)) from None
+        connection = cls(driver, address)
+        try:
+            await connection.set(PINNED_SETTINGS)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._waits:  # the descriptor's number may be reused before the waiter runs again
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._socket)
+            loop.remove_writer(self._socket)
+            for wait in self._waits:
+                wait.cancel()
+        self._socket = -1
+        self._pgconn.finish()
+
+    async def set(self, settings: dict[str, str]) -> None:
+        calls = (
+            f"pg_catalog.set_config('{name}', {sql.literal(text)}, false)" for name, text in settings.items()
+        )
+        await self.query(f"SELECT {', '.join(calls)}")
+
+    async def query(self, statement: str) -> Rows:
+        """Run SQL, and return the rows of its last statement that gave any."""
+        rows: Rows = []
+        for result in await self._run(statement):
+            if result.status == pq.ExecStatus.TUPLES_OK:
+                rows = [_row(result, number) for number in range(result.ntuples)]
+        return rows
+
+    async def value(self, statement: str) -> str | None:
+        rows = await self.query(statement)
+        return rows[0][0] if rows else None
+
+    async def fetch(self, statement: str, shape: type[T]) -> list[T]:
+        """Run a query, and return its rows as `shape`, matched by column name."""
+        rows = await self.query(f"SELECT row_to_json(found) FROM ({statement}) AS found")
+        decoder = msgspec.json.Decoder(shape, strict=False)
+        return [decoder.decode(row[0] or "null") for row in rows]
+
+    async def start_copy(self, statement: str) -> None:
+        await self._run(statement)
+
+    async def copy_out(self, statement: str) -> AsyncIterator[list[bytes]]:
+        """The lines of a COPY TO STDOUT, in batches. It must be read to its end."""
+        await self.start_copy(statement)
+        while True:
+            lines, has_ended = self.read_copy(_COPY_BATCH_BYTES)
+            if lines:
+                yield lines
+            if has_ended:
+                await self.finish_copy()
+                return
+            if lines:
+                await asyncio.sleep(0)
+            else:
+                await self._wait_for_answer()
+
+    def read_copy(self, most_bytes: int) -> tuple[list[bytes], bool]:
+        """The messages that can be had without waiting, and whether the copy has ended."""
+        messages: list[bytes] = []
+        take, keep = self._pgconn.get_copy_data, messages.append
+        size = empty_reads = 0
+        try:
+            while size < most_bytes:
+                length, data = take(1)
+                if length > 0:
+                    keep(data.tobytes())
+                    size += length
+                    empty_reads = 0
+                elif length < 0:
+                    return messages, True
+                elif empty_reads == 2:  # under TLS, bytes can wait in the library while the socket is quiet
+                    break
+                else:
+                    empty_reads += 1
+                    self._pgconn.consume_input()
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+        return messages, False
+
+    async def finish_copy(self) -> None:
+        """Raise the error that ended a copy, if one did."""
+        await self._results()
+
+    def send_copy_message(self, message: bytes) -> None:
+        try:
+            self._pgconn.put_copy_data(message)
+            self._pgconn.flush()
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+
+    async def wait_readable(self, seconds: float | None) -> bool:
+        loop = asyncio.get_running_loop()
+        return await self._wait(loop.add_reader, loop.remove_reader, seconds)
+
+    async def _run(self, statement: str) -> list[PGresult]:
+        loop = asyncio.get_running_loop()
+        try:
+            self._pgconn.send_query(statement.encode())
+            while self._pgconn.flush():
+                if not await self._wait(loop.add_writer, loop.remove_writer, self.timeout_seconds):
+                    raise self._silent()
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+        return await self._results()
+
+    async def _results(self) -> list[PGresult]:
+        results: list[PGresult] = []
+        refusal: YbxError | None = None
+        try:
+            while True:
+                while self._pgconn.is_busy():
+                    self._pgconn.consume_input()
+                    if self._pgconn.is_busy():
+                        await self._wait_for_answer()
+                if (result := self._pgconn.get_result()) is None:
+                    break
+                results.append(result)
+                if result.status == pq.ExecStatus.FATAL_ERROR:
+                    refusal = refusal or self._refusal(result)
+                elif result.status in (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH):
+                    break
+        except psycopg.OperationalError as error:
+            raise refusal or self._lost(error) from None
+        if refusal:
+            raise refusal
+        return results
+
+    async def _wait_for_answer(self) -> None:
+        if not await self.wait_readable(self.timeout_seconds):
+            raise self._silent()
+
+    async def _wait(
+        self, watch: Callable[..., object], unwatch: Callable[[int], object], seconds: float | None
+    ) -> bool:
+        loop = asyncio.get_running_loop()
+        ready: asyncio.Future[bool] = loop.create_future()
+
+        def wake(is_ready: bool) -> None:
+            if not ready.done():
+                ready.set_result(is_ready)
+
+        watch(self._socket, wake, True)
+        self._waits.add(ready)
+        timer = None if seconds is None else loop.call_later(seconds, wake, False)
+        try:
+            return await ready
+        finally:
+            self._waits.discard(ready)
+            if self._socket >= 0:
+                unwatch(self._socket)
+            if timer:
+                timer.cancel()
+
+    def _note_fatal_error(self, notice: psycopg.errors.Diagnostic) -> None:
+        if notice.severity_nonlocalized == "FATAL" and notice.sqlstate:
+            self._last_words = faults.classify(notice.sqlstate, notice.message_primary or "")
+
+    def _refusal(self, result: PGresult) -> YbxError:
+        sqlstate = result.error_field(pq.DiagnosticField.SQLSTATE)
+        primary = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        text = primary.decode(errors="replace")
+        return faults.classify(sqlstate.decode(), text) if sqlstate else self._lost(text)
+
+    def _lost(self, cause: object) -> YbxError:
+        first_line = str(cause).strip().partition("\n")[0]
+        return self._last_words or PassingFault(Code.CONNECTION_LOST, f"lost {self.node}: {first_line}")
+
+    def _silent(self) -> YbxError:
+        return PassingFault(Code.CONNECTION_LOST, f"{self.node} gave no answer in {self.timeout_seconds:g} s")
+
+
+def _row(result: PGresult, number: int) -> list[str | None]:
+    values = (result.get_value(number, column) for column in range(result.nfields))
+    return [None if value is None else value.decode() for value in values]

@@ -1,0 +1,139 @@
+"""The one place that decides what a server's error means: retry, wait for an operator, or give up the stream.
+
+YugabyteDB reports storage errors as XX000 and adds "Try again" as context even to permanent ones, so only
+the primary message counts, and the permanent patterns are tried first.
+"""
+
+import re
+
+from yb_extract.errors import Code, PassingFault, Retry, YbxError
+
+LOCK_NOT_AVAILABLE = "55P03"
+OBJECT_IN_USE = "55006"
+UNDEFINED_OBJECT = "42704"
+NEW_SLOT = "make a new slot with `yb-extract unregister NAME` and then `yb-extract register NAME`"
+
+
+class ServerError(YbxError):
+    sqlstate = ""
+    primary = ""
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE | re.DOTALL)
+
+
+_DROPPED_TABLE = re.compile(r"Table ([0-9a-f]{32}) not found under stream|Tablet deleted: Table deleted")
+_UNUSABLE = _any_of(
+    _DROPPED_TABLE.pattern,
+    r"is expired for Tablet",
+    r"unpolled for too long",
+    r"already GCed intents",
+    r"have been garbage collected",
+    r"did not find a WAL message",
+    r"Failed to get the beforeimage.*due to compaction",
+    r"Could not find CDC stream",
+    r"is not part of stream ID",
+    r'publication ".*" does not exist',
+    r"replica identity CHANGE.*not supported for output plugin",
+    r"(?:cannot read|can no longer (?:get changes|access)).* replication slot",
+    r"requested WAL segment .* has already been removed",
+)
+_NO_SLOT = _any_of(r'replication slot ".*" does not exist')
+_NEEDS_OPERATOR = (
+    (
+        _any_of(r"has been unqualified for stream"),
+        "take the newly published table out of the publication, or set "
+        "cdc_skip_unqualified_tables_for_polling=true, before the slot expires",
+    ),
+    (
+        _any_of(r"Failed to get the beforeimage"),
+        "set cdc_enable_intra_transactional_before_image=true or "
+        "cdc_send_null_before_image_if_not_exists=true on every T-Server",
+    ),
+    (_any_of(r"hash range"), "this slot was used with a hash range by another program; " + NEW_SLOT),
+    (
+        _any_of(r"(?:Replication\w*|Publication) is unavailable"),
+        "finish the running upgrade, or set ysql_yb_enable_replication_commands=true",
+    ),
+    (
+        _any_of(r"LSN type parameter not allowed"),
+        "set ysql_yb_allow_replication_slot_lsn_types=true, or remove LSNTYPE from the parameter file",
+    ),
+    (
+        _any_of(r"all replication slots are in use"),
+        "drop a slot that nobody reads, or raise max_replication_slots",
+    ),
+)
+_PASSING = _any_of(
+    r"timed out",
+    r"Not leader for",
+    r"Not ready to serve",
+    r"Tablet not running",
+    r"is not started yet",
+    r"Footer for segment",
+    r"LogReader is not initialized",
+    r"didnt return two children tablets",
+    r"Virtual WAL instance not found",
+    r"max capacity reached for VirtualWAL",
+    r"Stream metadata not found",
+    r"Catalog Version Mismatch",
+    r"Restart read required",
+    r"schema version mismatch",
+)
+# Lost connections, rollbacks, short resources, shutdowns and cancels, a standby, locks and busy slots.
+_PASSING_SQLSTATES = ("08", "40", "53", "57", "25006", LOCK_NOT_AVAILABLE, OBJECT_IN_USE)
+_REFUSED_LOGIN = _any_of(
+    r"authentication failed",
+    r"no password supplied",
+    r"pg_hba\.conf",
+    r'(?:role|database) ".*" does not exist',
+    r"not permitted to log in",
+    r"permission denied (?:for database|to start)",
+    r"must be superuser or replication role",
+    r"certificate",
+    r"server does not support SSL",
+    r"definition of service|service file",
+    r"invalid \w+ value|invalid connection option|invalid port|could not match \d+",
+)
+
+
+def classify(sqlstate: str, primary: str) -> ServerError:
+    code, retry, fix = _meaning(sqlstate, primary)
+    error = ServerError(code, f"the server said: {primary} ({sqlstate})", fix)
+    error.retry, error.sqlstate, error.primary = retry, sqlstate, primary
+    return error
+
+
+def _meaning(sqlstate: str, primary: str) -> tuple[Code, Retry, str]:
+    if _UNUSABLE.search(primary):
+        return Code.STREAM_UNUSABLE, Retry.NEVER, NEW_SLOT
+    if _NO_SLOT.search(primary):
+        return Code.SLOT_MISSING, Retry.NEVER, NEW_SLOT
+    for pattern, fix in _NEEDS_OPERATOR:
+        if pattern.search(primary):
+            return Code.SERVER_NEEDS_OPERATOR, Retry.NEVER, fix
+    if sqlstate == "42501":
+        return Code.PRIVILEGE_MISSING, Retry.NEVER, "`yb-extract check NAME` lists the grants"
+    if sqlstate.startswith(_PASSING_SQLSTATES) or _PASSING.search(primary):
+        return Code.CONNECTION_LOST, Retry.ALWAYS, ""
+    return Code.SERVER_ERROR, Retry.A_FEW_TIMES, "look for the cause in the server's log, and run this again"
+
+
+def connection_fault(text: str) -> YbxError:
+    """libpq gives no SQLSTATE for a failed login, so its text has to do."""
+    text = " ".join(text.split())
+    if _REFUSED_LOGIN.search(text):
+        fix = "check SOURCEDB, USERID and PASSWORD, and the server's pg_hba.conf"
+        return YbxError(Code.LOGIN_REFUSED, text, fix)
+    return PassingFault(Code.CONNECTION_LOST, text, "check that the server is up and can be reached")
+
+
+def is_about_dropped_table(error: YbxError) -> bool:
+    return isinstance(error, ServerError) and bool(_DROPPED_TABLE.search(error.primary))
+
+
+def named_storage(error: YbxError) -> int | None:
+    """The relfilenode in a YugabyteDB table id that the error names."""
+    match = _DROPPED_TABLE.search(error.message)
+    return int(match[1][-8:], 16) if match and match[1] else None

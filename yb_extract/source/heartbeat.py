@@ -1,0 +1,108 @@
+"""The heartbeat table: one row for each Extract, which names the slot's owner and carries its clock.
+
+Everything that the stream must show us is in `token`. It changes with every write, so it is sent even
+under YugabyteDB's replica identity CHANGE.
+"""
+
+from typing import Self
+
+from msgspec import Struct
+
+from yb_extract.source import sql
+from yb_extract.source.connection import Connection
+
+SCHEMA = "yb_extract"
+TABLE = "heartbeat"
+QUALIFIED = f"{SCHEMA}.{TABLE}"
+CREATE_SCHEMA = f"CREATE SCHEMA {SCHEMA}"
+CREATE_TABLE = f"""CREATE TABLE {QUALIFIED} (
+    extract_name text PRIMARY KEY,
+    trail_id text NOT NULL,
+    run_place text,
+    claim bigint NOT NULL DEFAULT 0,
+    token text NOT NULL DEFAULT '',
+    written_at timestamptz NOT NULL DEFAULT now()
+)"""
+
+
+class Token(Struct, frozen=True):
+    claim: int
+    session: str
+    beat: int
+
+    def __str__(self) -> str:
+        return f"{self.claim}:{self.session}:{self.beat}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        claim, _, rest = text.partition(":")
+        session, _, beat = rest.partition(":")
+        return cls(int(claim), session, int(beat)) if claim.isdecimal() and beat.isdecimal() else None
+
+
+class Owner(Struct, frozen=True):
+    trail_id: str
+    run_place: str | None
+    """The host and trail of the run that holds the claim; None after a clean stop."""
+    claim: int
+    written_at: str
+
+
+class Objects(Struct, frozen=True):
+    has_schema: bool
+    table_oid: int | None
+    replica_identity: str | None
+    is_owned: bool | None
+    is_writable: bool | None
+
+
+async def read_objects(connection: Connection) -> Objects:
+    [objects] = await connection.fetch(
+        f"""SELECT n.oid IS NOT NULL AS has_schema, c.oid::bigint AS table_oid,
+                   c.relreplident AS replica_identity, pg_has_role(c.relowner, 'USAGE') AS is_owned,
+                   has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+                       AND has_table_privilege(c.oid, 'UPDATE') AS is_writable
+            FROM (SELECT 1) AS one
+            LEFT JOIN pg_namespace n ON n.nspname = '{SCHEMA}'
+            LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = '{TABLE}'""",
+        Objects,
+    )
+    return objects
+
+
+class HeartbeatRow:
+    def __init__(self, group: str) -> None:
+        self._name = sql.literal(group)
+        self._is_ours = f"extract_name = {self._name}"
+
+    def insert_sql(self, trail_id: str) -> str:
+        values = f"{self._name}, {sql.literal(trail_id)}"
+        return f"INSERT INTO {QUALIFIED} (extract_name, trail_id) VALUES ({values})"
+
+    def delete_sql(self) -> str:
+        return f"DELETE FROM {QUALIFIED} WHERE {self._is_ours}"
+
+    async def read(self, connection: Connection) -> Owner | None:
+        if (await read_objects(connection)).table_oid is None:
+            return None
+        found = await connection.fetch(f"SELECT * FROM {QUALIFIED} WHERE {self._is_ours}", Owner)
+        return found[0] if found else None
+
+    async def is_the_last(self, connection: Connection) -> bool:
+        return not await connection.query(f"SELECT 1 FROM {QUALIFIED} WHERE NOT {self._is_ours} LIMIT 1")
+
+    async def claim(self, connection: Connection, seen: Owner, place: str, token: Token) -> bool:
+        """False if somebody else has claimed the slot since `seen` was read."""
+        changes = f"claim = {token.claim}, run_place = {sql.literal(place)}, token = '{token}'"
+        return await self._update(connection, changes, seen.claim)
+
+    async def beat(self, connection: Connection, token: Token) -> bool:
+        """False if the claim is no longer ours."""
+        return await self._update(connection, f"token = '{token}'", token.claim)
+
+    async def release(self, connection: Connection, claim: int) -> None:
+        await self._update(connection, "run_place = NULL", claim)
+
+    async def _update(self, connection: Connection, changes: str, claim: int) -> bool:
+        statement = f"UPDATE {QUALIFIED} SET {changes}, written_at = now() WHERE {self._is_ours}"
+        return bool(await connection.query(f"{statement} AND claim = {claim} RETURNING 1"))

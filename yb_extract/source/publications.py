@@ -1,0 +1,71 @@
+"""Publications: their names, their settings, and the SQL that changes them."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from yb_extract.source import sql
+from yb_extract.source.connection import Connection
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.slots import PREFIX
+
+Name = tuple[str, str]
+
+
+class Publication(Struct, frozen=True):
+    id: int
+    version: str
+    is_owned: bool
+    pubname: str
+    puballtables: bool
+    pubinsert: bool
+    pubupdate: bool
+    pubdelete: bool
+    pubtruncate: bool
+    pubviaroot: bool = False
+    pubgencols: str = "n"
+
+    def withheld(self, dialect: Dialect) -> list[str]:
+        sent = {"insert": self.pubinsert, "update": self.pubupdate, "delete": self.pubdelete}
+        if dialect.streams_truncate:
+            sent["truncate"] = self.pubtruncate
+        return [operation for operation, is_sent in sent.items() if not is_sent]
+
+
+def own_publication(group: str) -> str:
+    return f"{PREFIX}{group.lower()}_tables"
+
+
+def heartbeat_publication(group: str) -> str:
+    return f"{PREFIX}{group.lower()}_heartbeat"
+
+
+def select_sql(dialect: Dialect) -> str:
+    return f"""SELECT p.*, p.oid::bigint AS id, {dialect.row_version("p")} AS version,
+                      pg_has_role(p.pubowner, 'USAGE') AS is_owned
+               FROM pg_publication p"""
+
+
+async def read_publications(connection: Connection, dialect: Dialect) -> dict[str, Publication]:
+    return {found.pubname: found for found in await connection.fetch(select_sql(dialect), Publication)}
+
+
+def _tables(tables: Iterable[Name]) -> str:
+    # Without ONLY, a table's inheritance children would be published unasked.
+    return ", ".join(f"ONLY {sql.name(*table)}" for table in tables)
+
+
+def create_sql(publication: str) -> str:
+    return f"CREATE PUBLICATION {sql.name(publication)}"
+
+
+def add_tables_sql(publication: str, tables: Iterable[Name]) -> str:
+    return f"ALTER PUBLICATION {sql.name(publication)} ADD TABLE {_tables(tables)}"
+
+
+def drop_tables_sql(publication: str, tables: Iterable[Name]) -> str:
+    return f"ALTER PUBLICATION {sql.name(publication)} DROP TABLE {_tables(tables)}"
+
+
+def drop_sql(publication: str) -> str:
+    return f"DROP PUBLICATION {sql.name(publication)}"

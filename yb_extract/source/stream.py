@@ -1,0 +1,77 @@
+"""The replication stream: batches of messages in, status updates out."""
+
+import asyncio
+import time
+
+from yb_extract.errors import Code, PassingFault
+from yb_extract.source import pgoutput, sql
+from yb_extract.source.connection import Connection
+from yb_extract.source.server import Server
+from yb_extract.trail.records import format_lsn
+
+PURPOSE = "stream"
+_BATCH_BYTES = 256 * 1024
+# Being woken for every message costs both sides more than the messages do, so we nap after a small read.
+_NAP_SECONDS = 0.001
+
+
+class ReplicationStream:
+    def __init__(self, connection: Connection, timeout_seconds: float) -> None:
+        self._connection = connection
+        self._timeout_seconds = timeout_seconds
+        self._waiting_since: float | None = None
+        self._has_ended = False
+        self._is_drained = False
+
+    async def start(self, server: Server, slot: str, start_lsn: int, publications: tuple[str, ...]) -> None:
+        if server.dialect.has_wal_positions:
+            # A busy walsender speaks up after half of this time, and an abandoned one ends after all of it.
+            milliseconds = round(self._timeout_seconds * 1000)
+            await self._connection.query(
+                f"""SELECT set_config(name, '{milliseconds}', false) FROM pg_settings
+                    WHERE name = 'wal_sender_timeout' AND setting::bigint NOT BETWEEN 1 AND {milliseconds}"""
+            )
+        names = sql.literal(",".join(map(sql.name, publications)))
+        await self._connection.start_copy(
+            f"START_REPLICATION SLOT {sql.name(slot)} LOGICAL {format_lsn(start_lsn)} "
+            f"(proto_version '1', publication_names {names})"
+        )
+
+    @property
+    def silent_seconds(self) -> float:
+        """Time spent waiting for the server. Waiting for our own disk is not its silence."""
+        return 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+
+    async def read(self) -> list[bytes]:
+        await asyncio.sleep(_NAP_SECONDS if self._is_drained else 0)
+        while not self._has_ended:
+            messages, self._has_ended = self._connection.read_copy(_BATCH_BYTES)
+            if messages:
+                self._waiting_since = None
+                self._is_drained = sum(map(len, messages)) < _BATCH_BYTES
+                return messages
+            if not self._has_ended:
+                await self._wait_for_bytes()
+        await self._connection.finish_copy()
+        raise PassingFault(Code.CONNECTION_LOST, f"{self._connection.node} ended the stream")
+
+    async def _wait_for_bytes(self) -> None:
+        self._waiting_since = time.monotonic()
+        if not await self._connection.wait_readable(self._timeout_seconds):
+            message = f"the stream from {self._connection.node} was silent for {self._timeout_seconds:g} s"
+            raise PassingFault(Code.CONNECTION_LOST, message)
+
+    def confirm(self, lsn: int) -> None:
+        if not self._has_ended:
+            is_quiet = self.silent_seconds > self._timeout_seconds / 4
+            status = pgoutput.encode_status(lsn, time.time_ns() // 1000, ask_for_reply=is_quiet)
+            self._connection.send_copy_message(status)
+
+
+async def end_stale_walsenders(control: Connection) -> None:
+    """A half-open connection leaves its walsender behind, holding the slot or one of a node's few places."""
+    await control.query(
+        f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            WHERE application_name = {sql.literal(f"{control.address.application} {PURPOSE}")}
+              AND usename = current_user AND datname = current_database()"""
+    )
