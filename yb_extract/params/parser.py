@@ -25,6 +25,14 @@ def load_settings(home: Home, group: str) -> ExtractSettings:
     return parse_settings(read_lines(path), path, home.path, group_name(group), os.environ)
 
 
+def load_trail_path(home: Home, group: str) -> Path:
+    """Whoever only reads a trail need not have the source's password in their environment."""
+    draft = Draft(home.path)
+    _read_statements(read_lines(home.parameter_file(group)), draft, os.environ)
+    trail = draft.values.get("trail")
+    return trail if isinstance(trail, Path) else load_settings(home, group).trail
+
+
 def parse_settings(
     lines: list[str], path: Path, home: Path, group: str, environment: Mapping[str, str]
 ) -> ExtractSettings:

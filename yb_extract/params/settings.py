@@ -1,6 +1,7 @@
 """An Extract's settings. The parameter file comes first, then YB_EXTRACT_<FIELD> in the environment."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,7 +34,7 @@ class ExtractSettings(BaseSettings):
     autoreload_megabytes: int | None = Field(default=10240, ge=0)
     load_connections: int = Field(default=1, ge=1, le=16)
     load_rows_per_second: int | None = Field(default=None, ge=1)
-    load_chunk_kilobytes: int = Field(default=2048, ge=1, le=8192)
+    load_chunk_kilobytes: int = Field(default=8192, ge=1, le=16384)
 
     plugin: Literal["yboutput", "pgoutput"] | None = None
     lsn_type: Literal["SEQUENCE", "HYBRID_TIME"] = "SEQUENCE"
@@ -54,7 +55,7 @@ class ExtractSettings(BaseSettings):
             raise ValueError("a trail's path must end in a short prefix for its files, as in ./dirdat/ea")
         return trail
 
-    @property
+    @cached_property
     def selection(self) -> Selection:
         return Selection(self.tables, self.excluded_tables)
 

@@ -31,6 +31,12 @@ class RequestQueue:
         except OSError as error:
             raise YbxError(Code.LOCAL_FILE, f"cannot write {path}: {error.strerror}") from error
 
+    def remove(self, path: Path) -> None:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise YbxError(Code.LOCAL_FILE, f"cannot remove {path}: {error.strerror}") from error
+
     def pending(self) -> dict[Path, Reload]:
         requests = {}
         for path in sorted(self._folder.glob("*.json")):

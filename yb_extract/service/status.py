@@ -18,6 +18,7 @@ class TableStatus(Struct):
     state: str
     reason: str = ""
     layout: int | None = None
+    partition_of: tuple[tuple[str, str], ...] = ()
     loaded_rows: int | None = None
     percent: float | None = None
     seconds_left: float | None = None

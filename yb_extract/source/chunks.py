@@ -48,6 +48,10 @@ class ChunkQueries:
     hash_columns: int
     row_filter: str | None
 
+    def probe(self) -> str:
+        """Fails as a chunk would, for a missing grant or a row security policy."""
+        return f"{self._select([])} LIMIT 0"
+
     def whole_table(self) -> str:
         return f"COPY ({self._select([])}) TO STDOUT"
 
@@ -68,7 +72,7 @@ class ChunkQueries:
         return f"COPY (SELECT * FROM ({union}) AS ranges {tail}) TO STDOUT"
 
     def rows_with(self, keys: tuple[Key, ...]) -> str:
-        matches = " OR ".join(f"({' AND '.join(self._equal(key))})" for key in keys)
+        matches = " OR ".join(f"({' AND '.join(self._equal(key))})" for key in keys) or "false"
         return f"COPY ({self._select([f'({matches})'])}) TO STDOUT"
 
     @property

@@ -6,7 +6,7 @@ frozen one never answers. So psycopg connects, and we drive its `pgconn` from th
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
@@ -70,7 +70,7 @@ class Connection:
         self._waits: set[asyncio.Future[bool]] = set()
         self._last_words: YbxError | None = None
         self.opened_at = time.monotonic()
-        self.timeout_seconds: float | None = address.timeout_seconds
+        self.timeout_seconds = address.timeout_seconds
         self.host = pgconn.host.decode()
         self.node = f"{self.host}:{pgconn.port.decode()}"
         reached = {"host": self.host, "hostaddr": pgconn.hostaddr.decode(), "port": pgconn.port.decode()}
@@ -144,23 +144,28 @@ class Connection:
     async def start_copy(self, statement: str) -> None:
         await self._run(statement)
 
-    async def copy_out(self, statement: str) -> AsyncIterator[list[bytes]]:
-        """The lines of a COPY TO STDOUT, in batches. It must be read to its end."""
+    async def copy_out(self, statement: str, most_bytes: int) -> AsyncGenerator[list[bytes], None]:
+        """The lines of a COPY TO STDOUT, in batches. Read it to its end, or close the connection."""
         await self.start_copy(statement)
-        while True:
-            lines, has_ended = self.read_copy(_COPY_BATCH_BYTES)
-            if lines:
-                yield lines
+        batch_bytes = min(most_bytes, _COPY_BATCH_BYTES)
+        batch: list[bytes] = []
+        room, has_ended = batch_bytes, False
+        while not has_ended:
+            lines, size, has_ended = self.read_copy(room)
+            batch += lines
+            room -= size
             if has_ended:
                 await self.finish_copy()
-                return
-            if lines:
-                await asyncio.sleep(0)
-            else:
+            elif room > 0:
                 await self._wait_for_answer()
+                continue
+            if batch:
+                yield batch
+                await asyncio.sleep(0)
+            batch, room = [], batch_bytes
 
-    def read_copy(self, most_bytes: int) -> tuple[list[bytes], bool]:
-        """The messages that can be had without waiting, and whether the copy has ended."""
+    def read_copy(self, most_bytes: int) -> tuple[list[bytes], int, bool]:
+        """The messages that can be had without waiting, their size, and whether the copy has ended."""
         messages: list[bytes] = []
         take, keep = self._pgconn.get_copy_data, messages.append
         size = empty_reads = 0
@@ -172,7 +177,7 @@ class Connection:
                     size += length
                     empty_reads = 0
                 elif length < 0:
-                    return messages, True
+                    return messages, size, True
                 elif empty_reads == 2:  # under TLS, bytes can wait in the library while the socket is quiet
                     break
                 else:
@@ -180,7 +185,7 @@ class Connection:
                     self._pgconn.consume_input()
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
-        return messages, False
+        return messages, size, False
 
     async def finish_copy(self) -> None:
         """Raise the error that ended a copy, if one did."""

@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -20,8 +19,9 @@ BEFORE_IMAGE_CURES = (
     "cdc_enable_intra_transactional_before_image",
     "cdc_send_null_before_image_if_not_exists",
 )
-DEFAULT_IDENTITY = "ysql_yb_default_replica_identity"
 REPLICATION_COMMANDS = "ysql_yb_enable_replication_commands"
+
+TSERVER, MASTER = "T-Server", "Master"
 
 _TIMEOUT_SECONDS = 2
 _LARGEST_PAGE_BYTES = 8 << 20
@@ -60,8 +60,8 @@ class ClusterFlags:
                 found.setdefault(process.flags[name], []).append(process)
         return found
 
-    def numbers(self, name: str) -> list[float]:
-        return [float(text) for text in self.values(name) if text.replace(".", "", 1).isdecimal()]
+    def numbers(self, name: str, role: str | None = None) -> list[float]:
+        return [float(text) for text in self.values(name, role) if text.replace(".", "", 1).isdecimal()]
 
     def is_on_everywhere(self, name: str, role: str | None = None) -> bool:
         return set(self.values(name, role)) == {"true"}
@@ -89,12 +89,23 @@ async def _fetch_all(role: str, hosts: set[str], port: int) -> list[Process]:
     return await asyncio.gather(*(asyncio.to_thread(_fetch, role, host, port) for host in sorted(hosts)))
 
 
-async def read_flags(connection: Connection, tserver_port: int, master_port: int) -> ClusterFlags:
-    listed = {host for [host] in await connection.query("SELECT host FROM yb_servers()") if host}
-    tservers = await _fetch_all("T-Server", listed, tserver_port)
-    if connection.host not in listed and not all(process.flags for process in tservers):
+@dataclass(frozen=True)
+class Hosts:
+    listed: set[str]
+    connected: str
+
+
+async def read_hosts(connection: Connection) -> Hosts:
+    return Hosts(
+        {host for [host] in await connection.query("SELECT host FROM yb_servers()") if host}, connection.host
+    )
+
+
+async def read_flags(hosts: Hosts, tserver_port: int, master_port: int) -> ClusterFlags:
+    tservers = await _fetch_all(TSERVER, hosts.listed, tserver_port)
+    if hosts.connected not in hosts.listed and not all(process.flags for process in tservers):
         # From outside a container or a private network, the cluster's own names lead nowhere.
-        tservers += await _fetch_all("T-Server", {connection.host}, tserver_port)
+        tservers += await _fetch_all(TSERVER, {hosts.connected}, tserver_port)
     addresses = ",".join(ClusterFlags(tuple(tservers)).values("tserver_master_addrs")).split(",")
-    masters = {urlsplit(f"//{address.strip('{} ')}").hostname or "" for address in addresses} - {""}
-    return ClusterFlags((*tservers, *await _fetch_all("Master", masters, master_port)))
+    masters = {address.strip("{} ").rpartition(":")[0].strip("[]") for address in addresses} - {""}
+    return ClusterFlags((*tservers, *await _fetch_all(MASTER, masters, master_port)))

@@ -24,6 +24,16 @@ CREATE_TABLE = f"""CREATE TABLE {QUALIFIED} (
     written_at timestamptz NOT NULL DEFAULT now()
 )"""
 
+DROP_IF_UNUSED = f"""DO $$ BEGIN
+    LOCK TABLE {QUALIFIED};
+    IF NOT EXISTS (SELECT FROM {QUALIFIED})
+       AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = '{QUALIFIED}'::regclass) THEN
+        DROP TABLE {QUALIFIED};
+        DROP SCHEMA {SCHEMA};
+    END IF;
+EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege OR lock_not_available THEN NULL;
+END $$"""
+
 
 class Token(Struct, frozen=True):
     claim: int
@@ -87,9 +97,6 @@ class HeartbeatRow:
             return None
         found = await connection.fetch(f"SELECT * FROM {QUALIFIED} WHERE {self._is_ours}", Owner)
         return found[0] if found else None
-
-    async def is_the_last(self, connection: Connection) -> bool:
-        return not await connection.query(f"SELECT 1 FROM {QUALIFIED} WHERE NOT {self._is_ours} LIMIT 1")
 
     async def claim(self, connection: Connection, seen: Owner, place: str, token: Token) -> bool:
         """False if somebody else has claimed the slot since `seen` was read."""

@@ -14,6 +14,7 @@ XLOG_DATA, KEEPALIVE = b"wk"
 XLOG_HEADER_BYTES = 25
 BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = b"BCRTIUD"
 ROW_KINDS = (INSERT, UPDATE, DELETE)
+IN_TRANSACTION = frozenset((*ROW_KINDS, COMMIT, TRUNCATE))
 # Type and Origin say nothing that we need, since type names come from the catalog. Message is not asked for.
 PASSED_OVER = tuple(b"YOM")
 MALFORMED = (ValueError, IndexError, struct.error)

@@ -45,10 +45,10 @@ class ReplicationStream:
     async def read(self) -> list[bytes]:
         await asyncio.sleep(_NAP_SECONDS if self._is_drained else 0)
         while not self._has_ended:
-            messages, self._has_ended = self._connection.read_copy(_BATCH_BYTES)
+            messages, size, self._has_ended = self._connection.read_copy(_BATCH_BYTES)
             if messages:
                 self._waiting_since = None
-                self._is_drained = sum(map(len, messages)) < _BATCH_BYTES
+                self._is_drained = size < _BATCH_BYTES
                 return messages
             if not self._has_ended:
                 await self._wait_for_bytes()

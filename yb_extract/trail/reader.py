@@ -25,8 +25,8 @@ class TrailReader:
     """The records of a trail, in order.
 
     `path` is a trail (`dirdat/ea`), or one of its files to read just that one. `after` resumes behind a
-    record's position. `since` starts at the first transaction that committed at or after an aware time.
-    With `follow`, iteration waits for new records until `stop` is called.
+    record's position, and `at` starts with it. `since` starts at the first transaction that committed at
+    or after a time. With `follow`, iteration waits for new records until `stop` is called.
     """
 
     def __init__(
@@ -34,13 +34,16 @@ class TrailReader:
         path: str | os.PathLike[str],
         *,
         after: Position | str | None = None,
+        at: Position | str | None = None,
         since: datetime | None = None,
         follow: bool = False,
     ) -> None:
         one_file = split_file_path(Path(path)) if Path(path).is_file() else None
         self._location = one_file[0] if one_file else TrailLocation(Path(path))
         self._only_sequence = one_file[1] if one_file else None
-        self._after = Position.parse(after) if isinstance(after, str) else after
+        start = after or at
+        self._start = Position.parse(start) if isinstance(start, str) else start
+        self._skipped = 1 if after else 0
         self._since = since.astimezone() if since else None
         self._follow = follow
         self._stopped = False
@@ -55,9 +58,9 @@ class TrailReader:
 
     def batches(self) -> Iterator[list[Record]]:
         """The same records, a block at a time. While following, an empty batch says "nothing new"."""
-        after, since = self._after, self._since
+        origin, since = self._start, self._since
         decoder: BlockDecoder | None = None
-        for file, block in self._blocks(after):
+        for file, block in self._blocks(origin):
             if block is None:
                 yield []
                 continue
@@ -71,21 +74,21 @@ class TrailReader:
                 else:
                     decoder = decoder or BlockDecoder(_state_before(file, block))
                     records = decoder.decode(file.content(block), sequence, block.offset)
-            if after:
-                if after.index >= len(records):
-                    raise _not_in_trail(after, file)
-                records, after = records[after.index + 1 :], None
+            if origin:
+                if origin.index >= len(records):
+                    raise _not_in_trail(origin, file)
+                records, origin = records[origin.index + self._skipped :], None
             if since:
                 records = _from_time(records, since)
                 since = None if records else since
             if records:
                 yield records
 
-    def _first_sequence(self, after: Position | None) -> int:
-        if after:
-            if self._only_sequence not in (None, after.sequence):
-                raise YbxError(Code.POSITION_INVALID, f"position {after} lies in another file")
-            return after.sequence
+    def _first_sequence(self, origin: Position | None) -> int:
+        if origin:
+            if self._only_sequence not in (None, origin.sequence):
+                raise YbxError(Code.POSITION_INVALID, f"position {origin} lies in another file")
+            return origin.sequence
         if self._only_sequence is not None:
             return self._only_sequence
         first, *later = self._location.sequences() or [0]
@@ -99,17 +102,17 @@ class TrailReader:
             first = sequence
         return first
 
-    def _blocks(self, after: Position | None) -> Iterator[tuple[TrailFile, BlockHeader | None]]:
-        sequence = self._first_sequence(after)
+    def _blocks(self, origin: Position | None) -> Iterator[tuple[TrailFile, BlockHeader | None]]:
+        sequence = self._first_sequence(origin)
         while True:
             with TrailFile(self._location, sequence) as file:
-                start = after.offset if after else file.first_offset
-                if after and not (_block_at(file, start) and _next_mark(file, start)[0]):
-                    raise _not_in_trail(after, file)
+                start = origin.offset if origin else file.first_offset
+                if origin and not (_block_at(file, start) and _next_mark(file, start)[0]):
+                    raise _not_in_trail(origin, file)
                 is_finished = yield from self._file_blocks(file, start)
             if not is_finished or self._only_sequence is not None:
                 return
-            sequence, after = sequence + 1, None
+            sequence, origin = sequence + 1, None
 
     def _file_blocks(
         self, file: TrailFile, offset: int

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from yb_extract.trail.layout import Layout
 
 Key = tuple[str, ...]
+TableOp = Literal["layout", "gap", "load_begin", "load_end", "note", "forget"]
 
 
 class Progress(Struct, frozen=True, gc=False):
@@ -74,6 +75,7 @@ class LoadProgress(Struct, frozen=True):
     moved_keys: tuple[Key, ...] = ()
     """Rows that changed their key during the load, and must be fetched under the new one."""
     rows: int = 0
+    requested: bool = False
 
 
 class Fingerprint(Struct, frozen=True):
@@ -91,7 +93,8 @@ class Table(Struct, frozen=True):
     layout: Layout
     last_attnum: int
     fingerprint: Fingerprint
-    state: TableState
+    partition_of: tuple[tuple[str, str], ...] = ()
+    state: TableState = TableState.LIVE
     reason: str = ""
     load_due: Literal["", "automatic", "requested"] = ""
     published_micros: int | None = None
@@ -102,7 +105,7 @@ class Table(Struct, frozen=True):
 class TableUpdate(Struct, frozen=True, tag="table"):
     """`note` and `forget` are the Extract's own; readers are shown the others."""
 
-    op: Literal["layout", "gap", "load_begin", "load_end", "note", "forget"]
+    op: TableOp
     table: Table
     micros: int
 

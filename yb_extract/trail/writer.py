@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 import msgspec
@@ -30,11 +31,11 @@ _COPY_BYTES = 1 << 20
 
 
 @contextmanager
-def _disk_errors(location: TrailLocation) -> Iterator[None]:
+def disk_errors(trail: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        seen = f"cannot write trail {location.prefix}: {error.strerror}"
+        seen = f"cannot write trail {trail}: {error.strerror}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise PassingFault(Code.DISK_FULL, seen, "free some space; nothing is lost meanwhile") from error
         raise YbxError(
@@ -54,7 +55,7 @@ def _write_opening(location: TrailLocation, header: FileHeader, state: TrailStat
 
 
 def create_trail(location: TrailLocation, header: FileHeader) -> None:
-    with _disk_errors(location):
+    with disk_errors(location.prefix):
         make_folder(location.prefix.parent)
         _write_opening(location, header, TrailState(), Progress())
 
@@ -77,7 +78,7 @@ class TrailWriter:
         self._snapshot_offset = end.snapshot_offset
         self._checkpointed_at = time.monotonic()
         self._compressor = fmt.new_compressor()
-        with _disk_errors(self.location):
+        with disk_errors(self.location.prefix):
             self._descriptor = os.open(self.location.file(self.header.sequence), os.O_RDWR)
             try:
                 self._heal(end)
@@ -109,7 +110,7 @@ class TrailWriter:
     def write(self, blocks: list[Block]) -> None:
         """On return every whole transaction among `blocks` is durable."""
         last_whole = max((index for index, block in enumerate(blocks) if block.ends_whole), default=-1)
-        with _disk_errors(self.location):
+        with disk_errors(self.location.prefix):
             for index, block in enumerate(blocks):
                 self._append_block(block)
                 if not block.ends_whole:
@@ -126,7 +127,7 @@ class TrailWriter:
     def checkpoint(self) -> None:
         header = self.header
         checkpoint = Checkpoint(header.trail_id, header.sequence, self._snapshot_offset, self._durable_offset)
-        with _disk_errors(self.location):
+        with disk_errors(self.location.prefix):
             write_checkpoint(self.location, checkpoint)
         self._checkpointed_at = time.monotonic()
 

@@ -15,6 +15,8 @@ class Dialect:
     has_transaction_ids = True
     """The stream's xids are the ones in snapshots and locks."""
     has_hash_keys = False
+    has_gflags = False
+    stops_tracking_tables = False
     has_reliable_key_flags = True
     has_reliable_old_tuples = True
     streams_keyless_tables = True
@@ -22,6 +24,8 @@ class Dialect:
     streams_indirect_members = True
     """A table that is published through its schema or its parent is streamed like any other."""
     survives_dropped_table = True
+    freezes_replica_identity = False
+    refuses_updates_without_identity = True
     allows_smart_shutdown = True
     """The server may wait for idle sessions to end before it shuts down."""
 

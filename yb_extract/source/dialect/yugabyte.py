@@ -46,6 +46,8 @@ class YugabyteDialect(Dialect):
     has_wal_positions = False
     has_transaction_ids = False
     has_hash_keys = True
+    has_gflags = True
+    stops_tracking_tables = True
     has_reliable_key_flags = False
     # 2024 releases send an empty key tuple with every update, and a missing before image is all NULL.
     has_reliable_old_tuples = False
@@ -53,6 +55,8 @@ class YugabyteDialect(Dialect):
     streams_truncate = False
     streams_indirect_members = False
     survives_dropped_table = False
+    freezes_replica_identity = True
+    refuses_updates_without_identity = False
     allows_smart_shutdown = False
 
     def __init__(self, version_number: int, release: Release) -> None:

@@ -1,0 +1,47 @@
+"""Progress bars for the tables that are loading."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from yb_extract.cli.status_text import clock_time, table_name
+from yb_extract.service.logs import printable
+from yb_extract.service.status import Status
+
+_MOST_BARS = 10
+
+
+@contextmanager
+def load_bars(*, shown: bool) -> Iterator[Callable[[Status], None]]:
+    if not shown:
+        yield lambda _: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}"),
+    )
+    bars: dict[str, TaskID] = {}
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+
+        def show(status: Status) -> None:
+            loading = [table for table in status.tables if table.state == "loading"]
+            loading.sort(key=lambda table: -(table.loaded_rows or 0))
+            current = {printable(table_name(table)): table for table in loading[:_MOST_BARS]}
+            has_bars = bool(bars or current)
+            for name in set(bars) - set(current):
+                progress.remove_task(bars.pop(name))
+            for name, table in current.items():
+                left = "" if table.seconds_left is None else f", {clock_time(table.seconds_left)} left"
+                detail = f"{table.loaded_rows or 0:,} rows{left}"
+                if name not in bars:
+                    bars[name] = progress.add_task(name, total=100, detail=detail)
+                progress.update(bars[name], completed=table.percent or 0, detail=detail)
+            if has_bars:
+                progress.refresh()
+
+        yield show

@@ -1,0 +1,42 @@
+"""Proves that a trail and a slot still belong together, before anything is cut, claimed or confirmed."""
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.extract import continuity
+from yb_extract.source import faults
+from yb_extract.source.heartbeat import QUALIFIED, HeartbeatRow, Owner
+from yb_extract.source.server import Server
+from yb_extract.source.slots import Slot, read_slot
+from yb_extract.trail.recovery import TrailEnd
+from yb_extract.trail.state import Registration
+
+
+async def verify_owner(server: Server, end: TrailEnd, registration: Registration) -> Owner | None:
+    continuity.check_server(registration, server.identity)
+    owner = await HeartbeatRow(end.header.group).read(server.control)
+    if owner:
+        continuity.check_trail(owner, end.header.trail_id, end.header.group)
+    return owner
+
+
+async def verify_slot(server: Server, end: TrailEnd, registration: Registration) -> Slot:
+    found = await read_slot(server.control, registration.slot.name)
+    try:
+        slot = continuity.check_slot(registration, end.progress, found, server.dialect)
+    except YbxError as error:
+        if end.torn and error.code == Code.SLOT_MOVED:
+            end.torn.message += f", where confirmed changes may lie; or else {error.message}"
+            raise end.torn from error
+        raise
+    continuity.check_server_position(end.progress, await server.current_lsn())
+    return slot
+
+
+def heartbeat_row_gone(group: str) -> YbxError:
+    return YbxError(Code.STREAM_UNUSABLE, f"the row of {group} in {QUALIFIED} is gone", faults.NEW_SLOT)
+
+
+async def verify_attachment(server: Server, end: TrailEnd, registration: Registration) -> None:
+    owner = await verify_owner(server, end, registration)
+    await verify_slot(server, end, registration)
+    if not owner:
+        raise heartbeat_row_gone(end.header.group)

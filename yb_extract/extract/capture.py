@@ -1,0 +1,255 @@
+"""The hot loop: the stream's messages in, trail records and "what may be confirmed" out. No I/O."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.extract import continuity
+from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.relations import RelationCache
+from yb_extract.source import pgoutput
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.heartbeat import Token
+from yb_extract.source.pgoutput import BEGIN_FIELDS, COMMIT_FIELDS, XLOG_HEADER_BYTES, Relation
+from yb_extract.trail import format as fmt
+from yb_extract.trail.state import Progress, TableUpdate
+from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_images
+
+_ROUTE_END = XLOG_HEADER_BYTES + ROW_PREFIX_BYTES
+_FRAMED_TRANSACTION = fmt.RECORD_LENGTH.pack(fmt.TRANSACTION.size)
+
+
+class Tap(Protocol):
+    """A load's view of its table's changes."""
+
+    def on_row(self, row: bytes, xid: int) -> list[bytes]:
+        """Returns the records to write in the row's place."""
+
+    def on_commit(self) -> None: ...
+
+
+class NeedsCatalog(Struct, frozen=True):
+    """Reconcile `relation` with the catalog, call `accept`, and feed `message` again."""
+
+    relation: Relation
+    xid: int
+    message: bytes
+
+
+class BeatArrived(Struct, frozen=True):
+    beat: int
+    xid: int
+
+
+class Capture:
+    def __init__(
+        self,
+        ledger: Ledger,
+        relations: RelationCache,
+        dialect: Dialect,
+        heartbeat_oid: int,
+        own: Token,
+        group: str,
+    ) -> None:
+        self._ledger = ledger
+        self._buffer = ledger.buffer
+        self._relations = relations
+        self._dialect = dialect
+        self._heartbeat_oid = heartbeat_oid
+        self._own = own
+        self._group = group
+
+        self.expects_last_commit = False
+        """Nothing may be written or confirmed until the trail's last commit has come again."""
+        self.in_transaction = False
+        self.server_lsn = 0
+        self.reply_requested = False
+
+        self._taps: dict[int, Tap] = {}
+        self._tapped_now: set[Tap] = set()
+        self._accepted: set[int] = set()
+        self._copied: set[bytes] = set()
+        """The first five bytes (kind and table) of the rows that go to the trail as they are."""
+        self._is_duplicate = False
+        self._transaction = (0, 0, 0)
+        self._unwritten_begin = b""
+        self._beat: int | None = None
+        ledger.listeners.append(self._on_update)
+
+    def set_tap(self, relation_id: int, tap: Tap | None) -> None:
+        self._taps.pop(relation_id, None)
+        if tap:
+            self._taps[relation_id] = tap
+        self._unroute(relation_id)
+
+    def accept(self, relation_id: int) -> None:
+        self._accepted.add(relation_id)
+
+    def feed(self, messages: Iterator[bytes]) -> NeedsCatalog | BeatArrived | None:
+        """Take messages until they run out, or until one needs the caller."""
+        records, copied, length = self._buffer.records, self._copied, fmt.RECORD_LENGTH.pack
+        try:
+            for message in messages:
+                if message[XLOG_HEADER_BYTES:_ROUTE_END] in copied:
+                    if self._unwritten_begin:
+                        self._write_begin()
+                    records += length(len(message) - XLOG_HEADER_BYTES)
+                    records += message[XLOG_HEADER_BYTES:]
+                elif pause := self._handle(message):
+                    return pause
+        except pgoutput.MALFORMED as error:
+            raise pgoutput.violation(f"a message cannot be decoded ({error})") from error
+        return None
+
+    def record_server_position(self) -> None:
+        """Between transactions, a keepalive says that nothing up to its position is outstanding."""
+        progress = self._buffer.progress
+        if self.server_lsn > progress.resume_lsn and not self.in_transaction:
+            self._buffer.end_whole(Progress(self.server_lsn, progress.commit_lsn, progress.commit_micros))
+
+    def _handle(self, message: bytes) -> NeedsCatalog | BeatArrived | None:
+        if message[0] == pgoutput.KEEPALIVE:
+            self._keepalive(message)
+            return None
+        if message[0] != pgoutput.XLOG_DATA:
+            raise pgoutput.violation(f"a message of the unknown kind {message[:1]!r}")
+        kind = message[XLOG_HEADER_BYTES]
+        if kind == pgoutput.BEGIN:
+            self._begin(message)
+        elif kind in pgoutput.IN_TRANSACTION:
+            if not self.in_transaction:
+                raise pgoutput.violation(f"a message of kind {chr(kind)!r} outside a transaction")
+            if kind == pgoutput.COMMIT:
+                return self._commit(message)
+            if not self._is_duplicate:
+                return self._truncate(message) if kind == pgoutput.TRUNCATE else self._row(message)
+        elif kind == pgoutput.RELATION:
+            relation = pgoutput.decode_relation(message[XLOG_HEADER_BYTES:])
+            self._relations.announced[relation.relation_id] = relation
+            self._forget(relation.relation_id)
+        elif kind not in pgoutput.PASSED_OVER:
+            raise pgoutput.violation(f"a message of the unknown kind {chr(kind)!r}")
+        return None
+
+    def _keepalive(self, message: bytes) -> None:
+        lsn, wants_reply = pgoutput.decode_keepalive(message)
+        self.reply_requested |= wants_reply
+        if self._dialect.has_wal_positions and not (self.in_transaction or self.expects_last_commit):
+            self.server_lsn = lsn
+
+    def _begin(self, message: bytes) -> None:
+        if self.in_transaction:
+            raise pgoutput.violation("a transaction begins inside another")
+        lsn, timestamp, xid = BEGIN_FIELDS.unpack_from(message, XLOG_HEADER_BYTES + 1)
+        micros = self._dialect.commit_micros(timestamp)
+        progress = self._buffer.progress
+        self.in_transaction = True
+        self._is_duplicate = lsn <= progress.commit_lsn
+        if self.expects_last_commit or progress.commit_lsn < lsn < progress.resume_lsn:
+            continuity.check_resent_commit(progress, lsn, micros)
+            self.expects_last_commit = False
+        if self._is_duplicate:
+            self._copied.clear()
+            return
+        self._transaction = lsn, micros, xid
+        self._ledger.micros = micros
+        self._unwritten_begin = _FRAMED_TRANSACTION + fmt.TRANSACTION.pack(fmt.BEGIN, lsn, micros, xid)
+
+    def _write_begin(self) -> None:
+        """Put off until the first record, so that a transaction with nothing for us leaves no trace."""
+        self._buffer.records += self._unwritten_begin
+        self._unwritten_begin = b""
+
+    def _commit(self, message: bytes) -> BeatArrived | None:
+        self.in_transaction = False
+        if self._is_duplicate:
+            return None
+        commit_lsn, end_lsn = COMMIT_FIELDS.unpack_from(message, XLOG_HEADER_BYTES + 1)
+        lsn, micros, xid = self._transaction
+        if commit_lsn != lsn:
+            raise pgoutput.violation("a commit's LSN is not the one that its transaction began with")
+        while self._tapped_now:
+            self._tapped_now.pop().on_commit()
+        if not self._unwritten_begin:
+            self._buffer.records += _FRAMED_TRANSACTION + fmt.TRANSACTION.pack(fmt.COMMIT, lsn, micros, xid)
+        self._buffer.end_whole(Progress(self._dialect.lsn_to_confirm(lsn, end_lsn), lsn, micros))
+        if self._beat is None:
+            return None
+        beat, self._beat = self._beat, None
+        return BeatArrived(beat, xid)
+
+    def _unreconciled(self, relation_id: int, message: bytes) -> NeedsCatalog | None:
+        if relation_id in self._accepted:
+            return None
+        if relation_id not in self._relations.announced:
+            raise pgoutput.violation(f"a change of relation {relation_id} comes before its description")
+        return NeedsCatalog(self._relations.announced[relation_id], self._transaction[2], message)
+
+    def _row(self, message: bytes) -> NeedsCatalog | None:
+        row = message[XLOG_HEADER_BYTES:]
+        relation_id = pgoutput.relation_id(row)
+        if relation_id == self._heartbeat_oid:
+            self._heartbeat(row)
+            return None
+        if need := self._unreconciled(relation_id, message):
+            return need
+        if relation_id not in self._ledger.tables:
+            return None
+        must_be_looked_at = row[0] == pgoutput.UPDATE and not self._dialect.has_reliable_old_tuples
+        if must_be_looked_at and pgoutput.has_old_tuple(row):
+            row = _without_useless_old_tuple(row)
+        if tap := self._taps.get(relation_id):
+            self._tapped_now.add(tap)
+            self._write(tap.on_row(row, self._transaction[2]))
+        else:
+            self._write([row])
+            if not must_be_looked_at:
+                self._copied.add(row[:ROW_PREFIX_BYTES])
+        return None
+
+    def _truncate(self, message: bytes) -> NeedsCatalog | None:
+        relation_ids = pgoutput.decode_truncate(message[XLOG_HEADER_BYTES:])
+        for relation_id in relation_ids:
+            if relation_id != self._heartbeat_oid and (need := self._unreconciled(relation_id, message)):
+                return need
+        for relation_id in relation_ids:
+            if table := self._ledger.tables.get(relation_id):
+                self._write([fmt.encode_truncate(relation_id, self._transaction[1])])
+                self._relations.truncated(table)
+        return None
+
+    def _write(self, records: list[bytes]) -> None:
+        for record in records:
+            self._write_begin()
+            self._buffer.append(record)
+
+    def _heartbeat(self, row: bytes) -> None:
+        names = [column.name for column in self._relations.announced[self._heartbeat_oid].columns]
+        values = dict(zip(names, decode_images(row)[1] or (), strict=False))
+        text = values.get("token")
+        token = (
+            Token.parse(text) if values.get("extract_name") == self._group and isinstance(text, str) else None
+        )
+        if token and token.claim > self._own.claim:
+            raise YbxError(Code.DISPLACED, f"a newer run of {self._group} has claimed the slot")
+        if token and token.session == self._own.session:
+            self._beat = token.beat
+
+    def _on_update(self, update: TableUpdate) -> None:
+        """The next row is checked against a new layout, and so is the first one of a table gone live."""
+        if update.op in ("layout", "forget", "load_end"):
+            self._forget(update.table.relation_id)
+
+    def _forget(self, relation_id: int) -> None:
+        self._accepted.discard(relation_id)
+        self._unroute(relation_id)
+
+    def _unroute(self, relation_id: int) -> None:
+        self._copied.difference_update(bytes([kind]) + relation_id.to_bytes(4) for kind in pgoutput.ROW_KINDS)
+
+
+def _without_useless_old_tuple(update: bytes) -> bytes:
+    is_whole_row, values, bare_update = pgoutput.split_old_tuple(update)
+    return update if is_whole_row and any(value is not None for value in values) else bare_update

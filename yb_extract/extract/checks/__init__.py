@@ -1,0 +1,24 @@
+"""Everything that stands between a parameter file and a healthy stream, found in one go.
+
+`survey` gathers the facts. The rules in `common` and `yugabyte` only judge them.
+"""
+
+from yb_extract.errors import Problems
+from yb_extract.extract.checks import common, yugabyte
+from yb_extract.extract.checks.survey import Finding, Survey, survey
+from yb_extract.source.dialect import YugabyteDialect
+
+__all__ = ["Finding", "Survey", "findings", "require_no_errors", "survey"]
+_ORDER = ("error", "warning", "note")
+
+
+def findings(facts: Survey) -> list[Finding]:
+    found = list(common.findings(facts))
+    if isinstance(facts.dialect, YugabyteDialect):
+        found += yugabyte.findings(facts, facts.dialect.release)
+    return sorted(found, key=lambda finding: _ORDER.index(finding.severity))
+
+
+def require_no_errors(found: list[Finding]) -> None:
+    if errors := [finding.problem for finding in found if finding.severity == "error"]:
+        raise Problems(errors)

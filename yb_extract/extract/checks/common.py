@@ -1,0 +1,167 @@
+"""The rules that hold for every source. No I/O."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from yb_extract.errors import Code
+from yb_extract.extract.checks.survey import Finding, Survey, error, note, warning
+from yb_extract.extract.eligibility import obstacle
+from yb_extract.extract.publisher import publish_by_hand
+from yb_extract.source import heartbeat, publications, sql
+from yb_extract.source.dialect import YugabyteDialect
+from yb_extract.source.faults import NEW_SLOT
+from yb_extract.trail.layout import display_name
+
+_OLDEST_POSTGRES = 14
+# Before these releases, decoding could miss changes of a table published while a transaction was open on it.
+_PUBLICATION_FIX_MINOR = {14: 18, 15: 13, 16: 9, 17: 5}
+
+
+def findings(facts: Survey) -> Iterator[Finding]:
+    if not isinstance(facts.dialect, YugabyteDialect):
+        yield from _postgres(facts)
+    yield from _server(facts)
+    yield from _privileges(facts)
+    yield from _publications(facts)
+    yield from _patterns(facts)
+    yield from _tables(facts)
+
+
+def _postgres(facts: Survey) -> Iterator[Finding]:
+    dialect, standing = facts.dialect, facts.standing
+    if dialect.major < _OLDEST_POSTGRES:
+        yield error(
+            Code.SERVER_NOT_READY, f"{dialect} is too old", f"use PostgreSQL {_OLDEST_POSTGRES} or later"
+        )
+    elif dialect.version_number % 10000 < (minor := _PUBLICATION_FIX_MINOR.get(dialect.major, 0)):
+        message = f"{dialect} can fail to stream a table that is published while it is being written"
+        yield warning(Code.SERVER_CAVEAT, message, f"update to {dialect.major}.{minor} or later")
+    if standing.wal_level != "logical":
+        fix = "ALTER SYSTEM SET wal_level = logical, and restart the server"
+        yield error(Code.SERVER_NOT_READY, f"wal_level is {standing.wal_level}", fix)
+    if standing.is_standby:
+        message = "the server is a standby, where no heartbeat can be written"
+        yield error(Code.SERVER_NOT_READY, message, "point SOURCEDB at the primary")
+    if "*" in (standing.synchronous_standby_names or ""):
+        message = "synchronous_standby_names has a *, so the Extract can count as a synchronous standby"
+        yield warning(Code.SERVER_CAVEAT, message, "name the standbys")
+    if facts.plugin != dialect.default_plugin or facts.settings.lsn_type != "SEQUENCE":
+        message = "PLUGIN yboutput and LSNTYPE HYBRID_TIME exist only on YugabyteDB"
+        yield error(Code.SERVER_NOT_READY, message, "remove them from the parameter file")
+    yield note(
+        "while a table is published, PostgreSQL refuses its updates and deletes if its key is dropped",
+        "drop the old key and add the new one in one transaction",
+    )
+
+
+def _server(facts: Survey) -> Iterator[Finding]:
+    limit = facts.standing.max_replication_slots
+    taken = [slot.slot_name for slot in facts.slots]
+    if limit is not None and len(taken) >= limit and facts.slot_name not in taken:
+        yield error(
+            Code.SERVER_NOT_READY,
+            f"all {limit} replication slots are taken: {', '.join(taken)}",
+            "SELECT pg_drop_replication_slot('...') for an unused one, or raise max_replication_slots",
+        )
+    if facts.standing.encoding == "SQL_ASCII":
+        message = "the database's encoding is SQL_ASCII, so a value that is not UTF-8 will stop the stream"
+        yield warning(Code.SERVER_CAVEAT, message)
+    registration = facts.state.registration
+    if registration and set(registration.publications) != set(facts.publication_names):
+        message = f"the slot was registered for publication {', '.join(registration.publications)}"
+        yield error(
+            Code.PUBLICATION_UNSUITABLE, message, f"put the PUBLICATION line back as it was, or {NEW_SLOT}"
+        )
+    if registration and facts.settings.plugin not in (None, registration.slot.plugin):
+        message = f"the slot was made with plugin {registration.slot.plugin}, and keeps it"
+        yield warning(Code.SERVER_CAVEAT, message, NEW_SLOT)
+
+
+def _privileges(facts: Survey) -> Iterator[Finding]:
+    role, found = sql.name(facts.role), facts.heartbeat
+    if not facts.standing.may_replicate:
+        # Managed services grant this through a role of their own, so only the server's refusal is final.
+        finding = warning if facts.state.registration or facts.standing.has_managed_replication else error
+        yield finding(
+            Code.PRIVILEGE_MISSING, f"role {role} may not replicate", f"ALTER ROLE {role} REPLICATION"
+        )
+    ours = [publications.heartbeat_publication(facts.settings.group)]
+    ours += facts.publication_names if facts.owns_publication else ()
+    is_to_create = not facts.state.registration and not all(name in facts.publications for name in ours)
+    if is_to_create and not facts.standing.may_create:
+        yield error(
+            Code.PRIVILEGE_MISSING,
+            f"role {role} may not create our schema and publications",
+            f"GRANT CREATE ON DATABASE {sql.name(facts.database)} TO {role}, "
+            "or have a DBA run what `yb-extract register NAME --print-sql` prints",
+        )
+    if found.table_oid and not (found.is_writable and (found.is_owned or ours[0] in facts.publications)):
+        yield error(
+            Code.PRIVILEGE_MISSING,
+            f"role {role} may not write or publish {heartbeat.QUALIFIED}",
+            "have a DBA run what `yb-extract register NAME --print-sql` prints",
+        )
+
+
+def _publications(facts: Survey) -> Iterator[Finding]:
+    for name in facts.publication_names:
+        publication = facts.publications.get(name)
+        if publication and (withheld := publication.withheld(facts.dialect)):
+            yield error(
+                Code.PUBLICATION_UNSUITABLE,
+                f"publication {display_name(name)} does not publish {', '.join(withheld)}",
+                f"ALTER PUBLICATION {sql.name(name)} SET (publish = 'insert, update, delete, truncate')",
+            )
+        elif not publication and facts.state.registration:
+            yield error(Code.STREAM_UNUSABLE, f"publication {display_name(name)} was dropped", NEW_SLOT)
+        elif not publication and not facts.owns_publication:
+            yield error(
+                Code.PUBLICATION_UNSUITABLE,
+                f"publication {display_name(name)} does not exist{_nearest(name, list(facts.publications))}",
+                f"{publications.create_sql(name)} FOR TABLE ..., or remove the PUBLICATION line",
+            )
+
+
+def _patterns(facts: Survey) -> Iterator[Finding]:
+    names = {
+        name for lineage in facts.listing.lineages.values() for name in lineage
+    } | facts.listing.partitioned
+    for pattern in facts.settings.tables:
+        if pattern.exact and pattern.exact not in names:
+            # Once registered, a dropped table or one yet to be created must not hold up the others.
+            finding = warning if facts.state.registration else error
+            nearest = _nearest(display_name(*pattern.exact), [display_name(*name) for name in names])
+            message = f"table {display_name(*pattern.exact)} does not exist{nearest}"
+            yield finding(Code.TABLE_NOT_CAPTURABLE, message, "correct its TABLE line, or create it")
+        elif not pattern.exact and not any(map(pattern.matches, names)):
+            yield warning(Code.TABLE_NOT_CAPTURABLE, f"TABLE {pattern} matches no table yet")
+
+
+def _tables(facts: Survey) -> Iterator[Finding]:
+    selection, standing, role = facts.settings.selection, facts.standing, sql.name(facts.role)
+    for table in facts.selected:
+        name = table.display_name
+        if found := obstacle(table, facts.dialect, facts.plugin):
+            is_new = table.relation_id not in facts.state.tables
+            finding = error if is_new and selection.names(table.lineage) else warning
+            yield finding(Code.TABLE_NOT_CAPTURABLE, f"{name} cannot be captured: {found.reason}", found.fix)
+            continue
+        if not table.is_published and not (facts.owns_publication and table.is_owned):
+            why = publish_by_hand(table, facts.publication_names[0])
+            yield warning(Code.PUBLICATION_UNSUITABLE, f"{name} waits: {why}")
+        finding = error if facts.settings.initial_load and not facts.state.registration else warning
+        if table.relation_id in standing.unreadable:
+            grants = f"GRANT USAGE ON SCHEMA {sql.name(table.name[0])} TO {role}; "
+            grants += f"GRANT SELECT ON {sql.name(*table.name)} TO {role}"
+            yield finding(
+                Code.PRIVILEGE_MISSING, f"{name} cannot be loaded: role {role} may not read it", grants
+            )
+        elif table.relation_id in standing.row_secured and not standing.bypasses_row_security:
+            message = f"{name} cannot be loaded: row-level security would hide rows that the stream sends"
+            yield finding(Code.PRIVILEGE_MISSING, message, f"ALTER ROLE {role} BYPASSRLS")
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    by_folded = {candidate.lower().replace('"', ""): candidate for candidate in known}
+    found = get_close_matches(name.lower().replace('"', ""), by_folded, 1, cutoff=0.85)
+    return f" (did you mean {by_folded[found[0]]}?)" if found else ""

@@ -1,0 +1,144 @@
+"""The facts that the checks judge, read from the server without changing it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.params.settings import ExtractSettings
+from yb_extract.source import gflags, heartbeat, publications, sql
+from yb_extract.source.catalog import Catalog, CatalogTable, Listing
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.gflags import ClusterFlags
+from yb_extract.source.publications import Publication
+from yb_extract.source.server import Server
+from yb_extract.source.slots import Slot, read_slots, slot_name
+from yb_extract.trail.state import TrailState
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["error", "warning", "note"]
+    problem: YbxError
+
+
+def error(code: Code, message: str, fix: str = "") -> Finding:
+    return Finding("error", YbxError(code, message, fix))
+
+
+def warning(code: Code, message: str, fix: str = "") -> Finding:
+    return Finding("warning", YbxError(code, message, fix))
+
+
+def note(message: str, fix: str = "") -> Finding:
+    return Finding("note", YbxError(Code.SERVER_CAVEAT, message, fix))
+
+
+class Standing(Struct):
+    """What the role may do, and how the server is set."""
+
+    may_replicate: bool
+    has_managed_replication: bool
+    may_create: bool
+    bypasses_row_security: bool
+    is_standby: bool
+    encoding: str
+    wal_level: str | None
+    max_replication_slots: int | None
+    synchronous_standby_names: str | None
+    transactional_ddl: str | None
+    unreadable: list[int]
+    row_secured: list[int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    settings: ExtractSettings
+    state: TrailState
+    dialect: Dialect
+    role: str
+    database: str
+    slot_name: str
+    plugin: str
+    standing: Standing
+    slots: list[Slot]
+    heartbeat: heartbeat.Objects
+    publications: dict[str, Publication]
+    publication_names: tuple[str, ...]
+    listing: Listing
+    catalog: dict[int, CatalogTable]
+    selected: list[CatalogTable]
+    flags: ClusterFlags
+
+    @property
+    def owns_publication(self) -> bool:
+        return not self.settings.publications
+
+
+def publication_names(settings: ExtractSettings) -> tuple[str, ...]:
+    return settings.publications or (publications.own_publication(settings.group),)
+
+
+def open_catalog(settings: ExtractSettings, dialect: Dialect) -> Catalog:
+    names = publication_names(settings)
+    return Catalog(dialect, names, settings.selection.wants, "" if settings.publications else names[0])
+
+
+async def read_flags(server: Server, settings: ExtractSettings) -> ClusterFlags:
+    if not server.dialect.has_gflags:
+        return ClusterFlags()
+    return await gflags.read_flags(
+        await gflags.read_hosts(server.control), settings.tserver_http_port, settings.master_http_port
+    )
+
+
+async def survey(server: Server, settings: ExtractSettings, state: TrailState) -> Survey:
+    connection, dialect, registration = server.control, server.dialect, state.registration
+    catalog = open_catalog(settings, dialect)
+    if settings.plugin == "pgoutput" and dialect.freezes_replica_identity:  # any published table matters
+        await catalog.read(connection)
+        tables = await catalog.read(connection, also=catalog.listing.lineages)
+    else:
+        tables = await catalog.read(connection)
+    selection = settings.selection
+    selected = [table for table in tables.values() if selection.wants(table.lineage)]
+    ours = f"FROM pg_class c WHERE c.oid = ANY({sql.oids(table.relation_id for table in selected)})"
+    [standing] = await connection.fetch(
+        f"""SELECT rolsuper OR rolreplication AS may_replicate,
+                   rolsuper OR rolbypassrls AS bypasses_row_security,
+                   EXISTS (SELECT 1 FROM pg_roles managed WHERE pg_has_role(managed.oid, 'MEMBER')
+                           AND managed.rolname = 'rds_replication') AS has_managed_replication,
+                   has_database_privilege(current_database(), 'CREATE') AS may_create,
+                   pg_is_in_recovery() AS is_standby, current_setting('server_encoding') AS encoding,
+                   current_setting('wal_level', true) AS wal_level,
+                   current_setting('max_replication_slots', true) AS max_replication_slots,
+                   current_setting('synchronous_standby_names', true) AS synchronous_standby_names,
+                   current_setting('yb_ddl_transaction_block_enabled', true) AS transactional_ddl,
+                   ARRAY(SELECT c.oid::bigint {ours} AND NOT (has_any_column_privilege(c.oid, 'SELECT')
+                         AND has_schema_privilege(c.relnamespace, 'USAGE'))) AS unreadable,
+                   ARRAY(SELECT c.oid::bigint {ours} AND c.relrowsecurity
+                         AND (c.relforcerowsecurity OR NOT pg_has_role(c.relowner, 'USAGE'))) AS row_secured
+            FROM pg_roles WHERE rolname = current_user""",
+        Standing,
+    )
+    return Survey(
+        settings=settings,
+        state=state,
+        dialect=dialect,
+        role=server.role,
+        database=server.identity.database,
+        slot_name=registration.slot.name
+        if registration
+        else slot_name(settings.group, server.identity.database_oid),
+        plugin=registration.slot.plugin if registration else settings.plugin or dialect.default_plugin,
+        standing=standing,
+        slots=await read_slots(connection),
+        heartbeat=await heartbeat.read_objects(connection),
+        publications=await publications.read_publications(connection, dialect),
+        publication_names=publication_names(settings),
+        listing=catalog.listing,
+        catalog=tables,
+        selected=selected,
+        flags=await read_flags(server, settings),
+    )

@@ -1,0 +1,97 @@
+"""The heartbeat as a clock. Only our own write coming back proves that the stream has passed a moment."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.source.heartbeat import HeartbeatRow, Token
+from yb_extract.source.server import Server
+
+T = TypeVar("T")
+_RENEW_CONNECTION_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Appointment:
+    beat: int
+    action: Callable[[], Awaitable[Any]]
+    outcome: asyncio.Future[Any]
+
+
+class Clock:
+    def __init__(self, server: Server, row: HeartbeatRow, claimed: Token, interval_seconds: float) -> None:
+        self._server = server
+        self._row = row
+        self._token = claimed
+        self._interval_seconds = interval_seconds
+        self._writing = asyncio.Lock()
+        self._appointments: deque[_Appointment] = deque()
+        self._timed: tuple[int, float] | None = None
+        self.committed_beat = claimed.beat
+        self.arrived_beat = 0
+        self.arrived_xid = 0
+        self.round_trip_seconds = 0.0
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._interval_seconds)
+            async with self._writing:
+                await self._server.renew_control(_RENEW_CONNECTION_SECONDS)
+                await self._beat()
+
+    async def schedule(self, action: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Write a beat, and return once it has committed.
+
+        The stream runs `action` right behind that beat: between transactions, and with all that
+        committed before this call already in the buffer. The future gets its result.
+        """
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        async with self._writing:
+            self._appointments.append(_Appointment(self._token.beat + 1, action, outcome))
+            await self._beat()
+        return outcome
+
+    async def at_next_beat(self, action: Callable[[], T]) -> T:
+        return await (await self.schedule(at_once(action)))
+
+    async def arrive(self, beat: int, xid: int) -> None:
+        self.arrived_beat, self.arrived_xid = beat, xid
+        if self._timed and self._timed[0] <= beat:
+            self.round_trip_seconds, self._timed = time.monotonic() - self._timed[1], None
+        while self._appointments and self._appointments[0].beat <= beat:
+            appointment = self._appointments.popleft()
+            result = await appointment.action()
+            if not appointment.outcome.done():
+                appointment.outcome.set_result(result)
+
+    async def _beat(self) -> None:
+        self._token = replace(self._token, beat=self._token.beat + 1)
+        self._timed = self._timed or (self._token.beat, time.monotonic())
+        try:
+            is_ours = await self._row.beat(self._server.control, self._token)
+        except YbxError as error:
+            raise HeartbeatFailed(error) from error
+        if not is_ours:
+            raise HeartbeatFailed(YbxError(Code.DISPLACED, "another run has claimed the slot, or removed it"))
+        self.committed_beat = self._token.beat
+
+
+class HeartbeatFailed(Exception):
+    """Ends the session. It is no YbxError, so that no caller takes it for trouble with its own table."""
+
+    def __init__(self, cause: YbxError) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+def at_once(action: Callable[[], T]) -> Callable[[], Awaitable[T]]:
+    async def run() -> T:
+        return action()
+
+    return run

@@ -1,0 +1,112 @@
+"""A table's next layout, from a Relation message or from the catalog, and what casts doubt on it. No I/O."""
+
+from msgspec.structs import replace
+
+from yb_extract.extract import columns
+from yb_extract.source.catalog import CatalogTable
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.pgoutput import Relation
+from yb_extract.trail.layout import Column, Layout
+from yb_extract.trail.state import Fingerprint, Table, TableState
+
+REWRITTEN = "it was rewritten or truncated without its rows being streamed"
+AMBIGUOUS = "several DDL statements leave it open which column is which"
+
+
+def catalog_layout(entry: CatalogTable) -> Layout:
+    names = {column.attnum: column.name for column in entry.columns}
+    key = tuple(names[attnum] for attnum in entry.key) if set(entry.key) <= set(names) else ()
+    return Layout(*entry.name, 1, columns.from_catalog(entry), key, entry.replica_identity)
+
+
+def wire_layout(
+    wire: Relation, known: Table | None, ahead: CatalogTable | None, dialect: Dialect, *, is_trusted: bool
+) -> Layout:
+    """`is_trusted` says that the catalog was read after this Relation's transaction had become visible."""
+    before = known.layout.columns if known else ()
+    attnums: list[int | None] = [None] * len(wire.columns)
+    if known and ahead and is_trusted:
+        attnums = [*(columns.number_columns(known.layout, known.last_attnum, len(attnums), ahead) or attnums)]
+    elif columns.shape(before) == columns.shape(wire.columns):
+        attnums = [column.attnum for column in before]
+    later = catalog_layout(ahead) if ahead else None
+    named = columns.from_wire(wire.columns, attnums, before, later.columns if later else ())
+    earlier = known.layout if known else later
+    key = _wire_key(wire, named, earlier, later, dialect)
+    return Layout(wire.schema, wire.table, 1, named, key, wire.replica_identity)
+
+
+def _wire_key(
+    wire: Relation, named: tuple[Column, ...], earlier: Layout | None, later: Layout | None, dialect: Dialect
+) -> tuple[str, ...]:
+    kept: tuple[str, ...] = ()
+    if earlier:
+        by_attnum = {column.attnum: column.name for column in named if column.attnum}
+        kept = tuple(
+            by_attnum.get(attnum or 0, "" if by_attnum else name)
+            for attnum, name in zip(columns.key_attnums(earlier), earlier.key, strict=True)
+        )
+    flagged = tuple(column.name for column in wire.columns if column.is_key)
+    identity = wire.replica_identity
+    if dialect.has_reliable_key_flags and (identity == "d" or (identity == "i" and flagged)):
+        # Flags have no order; the index has.
+        return next(key for key in (kept, later.key if later else (), flagged) if set(key) == set(flagged))
+    return kept if set(kept) <= {column.name for column in named} else ()
+
+
+def same_for_readers(one: Layout, other: Layout) -> bool:
+    return (one.name, columns.shape(one.columns), one.key, one.replica_identity) == (
+        other.name,
+        columns.shape(other.columns),
+        other.key,
+        other.replica_identity,
+    )
+
+
+def successor(before: Layout, found: Layout, ahead: CatalogTable | None) -> Layout:
+    """`found`, under the next number if a reader could tell it from `before`."""
+    changes = columns.differences(before, found, ahead)
+    if not changes and same_for_readers(before, found):
+        return replace(found, number=before.number, changes=before.changes)
+    return replace(found, number=before.number + 1, changes=changes)
+
+
+def layout_doubt(known: Table, layout: Layout) -> str | None:
+    if layout.name != known.layout.name:
+        return f"it was renamed from {known.layout.name}"
+    if not columns.is_numbered(known.layout):
+        return None  # it is stale already
+    if not columns.is_numbered(layout):
+        return AMBIGUOUS
+    if known.state == TableState.LOADING and _key_changed(known.layout, layout):
+        return "its key changed while it was being loaded"
+    return columns.unexplained_values(known.layout, known.last_attnum, layout)
+
+
+def catalog_doubt(known: Table, layout: Layout, now: Fingerprint, dialect: Dialect) -> str | None:
+    """Asked where the stream has caught up with the catalog, so that nothing is left to explain a change."""
+    was = known.fingerprint
+    if was.storage is None and was.column_versions != now.column_versions:
+        return "it was truncated and altered, which may hide a rewrite"
+    if was.storage not in (None, now.storage):
+        return REWRITTEN
+    if any(now.type_facts.get(name, fact) != fact for name, fact in was.type_facts.items()):
+        return "an enum label or a composite type that it uses changed"
+    rows_carry_the_key = dialect.has_reliable_key_flags and known.layout.replica_identity in "di"
+    if not rows_carry_the_key and columns.is_numbered(known.layout) and _key_changed(known.layout, layout):
+        return "its key changed at a place that the stream does not show"
+    return None
+
+
+def _key_changed(before: Layout, after: Layout) -> bool:
+    return columns.key_attnums(before) != columns.key_attnums(after)
+
+
+def is_settled(table: Table, entry: CatalogTable) -> bool:
+    """The trail has heard of everything that the catalog says about the table."""
+    layout = catalog_layout(entry)
+    same_columns = [column.attnum for column in layout.columns] == [c.attnum for c in table.layout.columns]
+    same_layout = same_for_readers(
+        table.layout, replace(layout, replica_identity=table.layout.replica_identity)
+    )
+    return same_columns and same_layout and table.fingerprint == entry.fingerprint

@@ -1,0 +1,80 @@
+"""The Extract's state. Every change to it is a record in the trail, so the two cannot part. No I/O."""
+
+import logging
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec.structs import replace
+
+from yb_extract.errors import Code
+from yb_extract.trail.buffer import TrailBuffer
+from yb_extract.trail.state import (
+    LoadProgress,
+    Registration,
+    RegistrationUpdate,
+    Table,
+    TableOp,
+    TableState,
+    TableUpdate,
+    TrailState,
+)
+
+log = logging.getLogger(__name__)
+
+_RETIRED_NAMES = 20
+
+
+class Ledger:
+    def __init__(self, state: TrailState, buffer: TrailBuffer) -> None:
+        self._state = state
+        self.buffer = buffer
+        self.tables = state.tables
+        self.micros = buffer.progress.commit_micros
+        """The commit time that the stream has reached."""
+        self.retired: dict[int, str] = {}
+        """The names of the last few tables that left, in case the server blames one of them."""
+        self.listeners: list[Callable[[TableUpdate], None]] = []
+
+    @property
+    def registration(self) -> Registration:
+        assert self._state.registration, "only a registered Extract runs"
+        return self._state.registration
+
+    def set_registration(self, registration: Registration | None) -> None:
+        update = RegistrationUpdate(registration)
+        self._state.apply(update)
+        self.buffer.update(update)
+
+    def record(self, op: TableOp, table: Table) -> Table:
+        update = TableUpdate(op, table, self.micros)
+        self._state.apply(update)
+        self.buffer.update(update)
+        for listener in self.listeners:
+            listener(update)
+        return table
+
+    def gap(
+        self,
+        table: Table,
+        reason: str,
+        state: TableState = TableState.STALE,
+        load_due: Literal["", "automatic", "requested"] = "automatic",
+    ) -> Table:
+        """Say that changes were missed. A load that somebody asked for stays due."""
+        log.warning("%s %s is %s: %s", Code.TABLE_STALE.label, table.layout.name, state, reason)
+        was_asked_for = table.load_due == "requested" or (table.load and table.load.requested)
+        due = "requested" if was_asked_for and load_due else load_due
+        return self.record("gap", replace(table, state=state, reason=reason, load_due=due, load=None))
+
+    def retire(self, table: Table, reason: str) -> None:
+        self.retired = dict([*self.retired.items(), (table.relation_id, table.layout.name)][-_RETIRED_NAMES:])
+        self.record("forget", self.gap(table, reason, TableState.NOT_CAPTURED, load_due=""))
+
+    def begin_load(self, table: Table) -> Table:
+        requested = table.load_due == "requested" or bool(table.load and table.load.requested)
+        load = LoadProgress(requested=requested)
+        return self.record("load_begin", replace(table, state=TableState.LOADING, load_due="", load=load))
+
+    def end_load(self, table: Table, rows: int) -> None:
+        log.info("%s is live: loaded %d rows", table.layout.name, rows)
+        self.record("load_end", replace(table, state=TableState.LIVE, reason="", load=None))

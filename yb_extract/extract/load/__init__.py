@@ -1,0 +1,1 @@
+"""Loads: copying a table into the trail while its changes keep flowing."""

@@ -1,0 +1,121 @@
+"""What both kinds of load share: the session's parts, a connection, and the checks around a read."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from yb_extract.extract import layouts
+from yb_extract.extract.capture import Capture
+from yb_extract.extract.clock import Clock
+from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.pump import Pump
+from yb_extract.extract.sink import Sink
+from yb_extract.extract.watcher import CatalogWatcher
+from yb_extract.params.settings import ExtractSettings
+from yb_extract.source import catalog_sql
+from yb_extract.source.catalog import Catalog, CatalogTable
+from yb_extract.source.chunks import ChunkQueries, plan_chunks
+from yb_extract.source.connection import Connection
+from yb_extract.source.server import Server
+from yb_extract.source.snapshots import Snapshot, read_writers, take_snapshot
+from yb_extract.trail.state import Table
+
+_WRITER_POLL_SECONDS = 0.1
+# A chunk with a selective row filter can be silent for long; a dead node is noticed by the heartbeat.
+_PATIENCE_FACTOR = 20
+
+
+class Pace:
+    """One budget of rows a second for all loads."""
+
+    def __init__(self, rows_per_second: int | None) -> None:
+        self._rows_per_second = rows_per_second
+        self._free_at = 0.0
+
+    def spend(self, rows: int) -> None:
+        if self._rows_per_second:
+            self._free_at = max(self._free_at, time.monotonic()) + rows / self._rows_per_second
+
+    async def wait(self) -> None:
+        await asyncio.sleep(max(0, self._free_at - time.monotonic()))
+
+
+@dataclass(frozen=True)
+class LoadContext:
+    settings: ExtractSettings
+    server: Server
+    catalog: Catalog
+    ledger: Ledger
+    capture: Capture
+    pump: Pump
+    sink: Sink
+    clock: Clock
+    watcher: CatalogWatcher
+    pace: Pace
+    waiting_for: dict[int, str]
+    """Why a table's load is not moving, for `info`."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: Table
+    entry: CatalogTable
+    queries: ChunkQueries
+    digest: str | None
+
+    def current_table(self, ledger: Ledger) -> Table | None:
+        """The table as it stands now, unless the stream has outdated this plan."""
+        table = ledger.tables.get(self.table.relation_id)
+        return table if table and layouts.is_settled(table, self.entry) else None
+
+
+class TableReader:
+    """One load connection, opened when it is needed."""
+
+    def __init__(self, context: LoadContext) -> None:
+        self._context = context
+        self._connection: Connection | None = None
+
+    async def connection(self) -> Connection:
+        if not self._connection:
+            self._connection = await self._context.server.connect("load")
+            self._connection.timeout_seconds *= _PATIENCE_FACTOR
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    async def digest(self, relation_id: int) -> str | None:
+        query = catalog_sql.shape_digest(self._context.server.dialect, relation_id)
+        return await (await self.connection()).value(query)
+
+    async def plan(self, relation_id: int) -> Plan | None:
+        """None while the trail's idea of the table is not the catalog's."""
+        context, connection = self._context, await self.connection()
+        digest = await self.digest(relation_id)
+        entry = await context.catalog.read_one(connection, relation_id)
+        if entry is None:
+            return None
+        publications = context.ledger.registration.publications
+        queries = await plan_chunks(connection, context.server.dialect, entry, publications)
+        table = context.ledger.tables.get(relation_id)
+        return Plan(table, entry, queries, digest) if table and layouts.is_settled(table, entry) else None
+
+    async def wait_out_writers(self, table: Table, on_snapshot: Callable[[Snapshot], None]) -> None:
+        """What a transaction wrote before the table was published is never streamed, so it must be read."""
+        if not self._context.server.dialect.has_transaction_ids:
+            return
+        connection = await self.connection()
+        writers = await read_writers(connection, table.relation_id)
+        try:
+            while writers:
+                listed = ", ".join(map(str, sorted(writers)[:5]))
+                self._context.waiting_for[table.relation_id] = f"waiting for open transaction {listed} to end"
+                await asyncio.sleep(_WRITER_POLL_SECONDS)
+                on_snapshot(await take_snapshot(connection))
+                writers &= await read_writers(connection, table.relation_id)
+        finally:
+            self._context.waiting_for.pop(table.relation_id, None)

@@ -1,0 +1,229 @@
+"""Decides which table is loaded next, smallest first, and what a failed load means."""
+
+import asyncio
+import logging
+import shlex
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from yb_extract.errors import Code, Retry, YbxError
+from yb_extract.extract.load.job import LoadContext, Plan, TableReader
+from yb_extract.extract.load.keyed import KeyedLoad
+from yb_extract.extract.load.keyless import KeylessLoad
+from yb_extract.extract.load.tracker import Tracker
+from yb_extract.source import sql
+from yb_extract.source.chunks import HASH_CODES, TableSize, read_size
+from yb_extract.source.faults import ServerError
+from yb_extract.trail.state import Table, TableState, TableUpdate
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.2
+_REST_SECONDS = 2.0
+_MOST_UNKNOWN_ERRORS = 3
+_GUESSED_ROW_BYTES = 150
+
+
+@dataclass(frozen=True)
+class _Start:
+    at: float
+    fraction: float
+
+
+class Loader:
+    def __init__(self, context: LoadContext) -> None:
+        self._context = context
+        self._ledger = context.ledger
+        self._trackers: dict[int, Tracker] = {}
+        self._sizes: dict[int, TableSize] = {}
+        self._running: dict[int, _Start] = {}
+        self._resting_until: dict[int, float] = {}
+        self._unknown_errors: dict[int, int] = {}
+        self.too_big: dict[int, str] = {}
+        self.failures: dict[int, YbxError] = {}
+        self._ledger.listeners.append(self._on_update)
+        for table in self._ledger.tables.values():
+            if table.load and table.load.key_index:  # rows can move into its finished part from the start
+                self._track(table.relation_id)
+
+    def _on_update(self, update: TableUpdate) -> None:
+        relation_id = update.table.relation_id
+        if update.op in ("gap", "load_begin", "load_end", "forget") and relation_id in self._trackers:
+            self._trackers.pop(relation_id).end_attempt()
+            self._context.capture.set_tap(relation_id, None)
+        if update.op in ("load_end", "forget") or update.table.load_due == "requested":
+            for notes in (self.too_big, self.failures, self._unknown_errors, self._resting_until):
+                notes.pop(relation_id, None)
+        if update.op == "note" and update.table.load:
+            self._unknown_errors.pop(relation_id, None)
+        if update.op in ("load_end", "forget"):
+            self._sizes.pop(relation_id, None)
+
+    def _track(self, relation_id: int) -> Tracker:
+        if relation_id not in self._trackers:
+            has_xids = self._context.server.dialect.has_transaction_ids
+            self._trackers[relation_id] = Tracker(self._ledger, relation_id, has_xids=has_xids)
+            self._context.capture.set_tap(relation_id, self._trackers[relation_id])
+        return self._trackers[relation_id]
+
+    def is_owed(self, table: Table) -> bool:
+        is_put_off = table.relation_id in self.too_big or table.relation_id in self.failures
+        is_due = table.load_due and table.state != TableState.WAITING and not is_put_off
+        return table.state == TableState.LOADING or bool(is_due)
+
+    def estimate(self, table: Table) -> tuple[float | None, float | None]:
+        """Percent done, and seconds left."""
+        fraction, start = self._fraction(table), self._running.get(table.relation_id)
+        if not start or fraction <= start.fraction:
+            return round(fraction * 100, 1), None
+        seconds_left = (time.monotonic() - start.at) * (1 - fraction) / (fraction - start.fraction)
+        return round(fraction * 100, 1), round(seconds_left, 1)
+
+    def _fraction(self, table: Table) -> float:
+        size = self._sizes.get(table.relation_id)
+        if table.load and table.load.hash_code:
+            return min(table.load.hash_code / HASH_CODES, 0.99)
+        if table.load and size:
+            return min(table.load.rows / max(size.rows or size.bytes // _GUESSED_ROW_BYTES, 1), 0.99)
+        return 0
+
+    async def work(self) -> None:
+        """One of these runs for each load connection."""
+        await self._context.watcher.has_caught_up.wait()
+        reader = TableReader(self._context)
+        try:
+            while True:
+                if table := await self._choose(reader):
+                    await self._attempt(reader, table)
+                else:
+                    reader.close()
+                    await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            reader.close()
+
+    def _candidates(self) -> list[Table]:
+        now = time.monotonic()
+        return [
+            table
+            for table in self._ledger.tables.values()
+            if (table.load_due or table.load)
+            and self.is_owed(table)
+            and table.relation_id not in self._running
+            and self._resting_until.get(table.relation_id, 0) <= now
+        ]
+
+    async def _choose(self, reader: TableReader) -> Table | None:
+        await self._measure(
+            reader, [t.relation_id for t in self._candidates() if t.relation_id not in self._sizes]
+        )
+        measured = [table for table in self._candidates() if table.relation_id in self._sizes]
+        for table in sorted(measured, key=lambda table: self._sizes[table.relation_id].bytes):
+            if not self._is_too_big(table):
+                return table
+        return None
+
+    async def _measure(self, reader: TableReader, relation_ids: list[int]) -> None:
+        if not relation_ids:
+            return
+        try:
+            found = await read_size(await reader.connection(), relation_ids)
+        except YbxError as error:
+            if len(relation_ids) > 1:  # one locked table must not hold up the others
+                await self._measure(reader, relation_ids[: len(relation_ids) // 2])
+                await self._measure(reader, relation_ids[len(relation_ids) // 2 :])
+            else:
+                await self._setback(reader, relation_ids[0], error)
+            return
+        self._sizes |= {id: found.get(id, TableSize(id, 0, 0)) for id in relation_ids}
+
+    def _is_too_big(self, table: Table) -> bool:
+        limit, size = self._context.settings.autoreload_megabytes, self._sizes[table.relation_id]
+        if table.load_due != "automatic" or (limit is not None and size.bytes <= limit << 20):
+            return False
+        why = (
+            "NOAUTORELOAD is set"
+            if limit is None
+            else f"its {size.bytes >> 20} MB are over the AUTORELOAD limit"
+        )
+        command = self._reload_command(table)
+        self.too_big[table.relation_id] = f"{why}; load it with `{command}`"
+        log.warning(
+            "%s %s stays stale: %s",
+            Code.TABLE_STALE.label,
+            table.layout.name,
+            self.too_big[table.relation_id],
+        )
+        return True
+
+    def _reload_command(self, table: Table) -> str:
+        return f"yb-extract reload {self._context.settings.group} {shlex.quote(table.layout.name)}"
+
+    async def _attempt(self, reader: TableReader, table: Table) -> None:
+        relation_id = table.relation_id
+        self._running[relation_id] = _Start(time.monotonic(), self._fraction(table))
+        self._context.waiting_for.pop(relation_id, None)
+        try:
+            if plan := await reader.plan(relation_id):
+                await self._load(reader, plan)
+        except YbxError as error:
+            await self._setback(reader, relation_id, error)
+            return
+        finally:
+            del self._running[relation_id]
+        if (table_now := self._ledger.tables.get(relation_id)) and self.is_owed(table_now):
+            self._resting_until[relation_id] = time.monotonic() + _PAUSE_SECONDS
+            await self._context.watcher.observe()
+
+    async def _load(self, reader: TableReader, plan: Plan) -> None:
+        relation_id = plan.table.relation_id
+        # Before load_begin, so that a table we may not read leaves its readers' copies alone.
+        await (await reader.connection()).query(plan.queries.probe())
+        if not plan.table.layout.key:
+            log.info("loading %s, which has no key, from one snapshot", plan.table.layout.name)
+            return await KeylessLoad(self._context, reader, plan).run()
+        tracker = await self._context.pump.between_transactions(partial(self._begin, plan))
+        if tracker and self._trackers.get(relation_id) is tracker:
+            await KeyedLoad(self._context, reader, tracker, plan, self._sizes[relation_id].bytes).run()
+        return None
+
+    def _begin(self, plan: Plan) -> Tracker | None:
+        table, relation_id = plan.current_table(self._ledger), plan.table.relation_id
+        if not (table and self.is_owed(table)):
+            return None
+        if table.load_due:
+            table = self._ledger.begin_load(table)
+        if relation_id not in self._trackers:
+            log.info("loading %s", table.layout.name)
+        return self._track(relation_id)
+
+    async def _setback(self, reader: TableReader, relation_id: int, error: YbxError) -> None:
+        reader.close()
+        if not (table := self._ledger.tables.get(relation_id)):
+            return
+        if error.retry == Retry.A_FEW_TIMES:  # among them a column or table that DDL has just taken away
+            self._unknown_errors[relation_id] = self._unknown_errors.get(relation_id, 0) + 1
+        if error.retry != Retry.NEVER and self._unknown_errors.get(relation_id, 0) <= _MOST_UNKNOWN_ERRORS:
+            log.warning("%s the load of %s pauses: %s", error.code.label, table.layout.name, error.message)
+            self._context.waiting_for[relation_id] = error.message
+            self._resting_until[relation_id] = time.monotonic() + _REST_SECONDS
+        else:
+            await self._context.pump.between_transactions(partial(self._fail, relation_id, error))
+
+    def _fail(self, relation_id: int, cause: YbxError) -> None:
+        if not (table := self._ledger.tables.get(relation_id)):
+            return
+        role, fix = sql.name(self._context.server.role), "mend the cause"
+        if isinstance(cause, ServerError) and "row-level security" in cause.primary:
+            fix = f"ALTER ROLE {role} BYPASSRLS"
+        elif cause.code == Code.PRIVILEGE_MISSING:
+            schema, name = sql.name(table.layout.schema), sql.name(table.layout.schema, table.layout.table)
+            fix = f"GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {name} TO {role}"
+        command = self._reload_command(table)
+        error = YbxError(
+            Code.LOAD_FAILED, f"cannot load {table.layout.name}: {cause.message}", f"{fix}, then `{command}`"
+        )
+        log.error("%s", error)
+        if table.state == TableState.LOADING:
+            self._ledger.gap(table, f"its load failed: {cause.message}")
+        self.failures[relation_id] = error

@@ -1,0 +1,117 @@
+"""Moves the stream through the capture loop into the sink, and tells the server what is durable."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import TypeVar
+
+from yb_extract.extract import refresh
+from yb_extract.extract.capture import BeatArrived, Capture, NeedsCatalog
+from yb_extract.extract.clock import Clock
+from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.relations import RelationCache
+from yb_extract.extract.sink import Sink
+from yb_extract.source.catalog import CatalogTable
+from yb_extract.source.stream import ReplicationStream
+
+T = TypeVar("T")
+LookUp = Callable[[int, int], Awaitable[tuple[CatalogTable | None, bool]]]
+_STATUS_SECONDS = 0.5
+_STATUS_GAP_SECONDS = 0.05
+_KEEPALIVE_RECORD_SECONDS = 1.0
+
+
+class Pump:
+    def __init__(
+        self,
+        stream: ReplicationStream,
+        capture: Capture,
+        relations: RelationCache,
+        ledger: Ledger,
+        sink: Sink,
+        clock: Clock,
+    ) -> None:
+        self._stream = stream
+        self._capture = capture
+        self._relations = relations
+        self._ledger = ledger
+        self._sink = sink
+        self._clock = clock
+        self._status_due = asyncio.Event()
+        self.is_streaming = False
+        self._is_at_beat = False
+        self._position_recorded_at = 0.0
+        self.confirmed_lsn = 0
+        self.knows_refresh_interval = False
+        """The interval may have been raised while we were away, so no window closes before it is read."""
+        sink.on_durable = self._status_due.set
+
+    async def run(self, look_up: LookUp, check_slot: Callable[[], Awaitable[object]]) -> None:
+        messages = await self._stream.read()
+        # Until the stream was open, somebody could still have moved the slot, and the server would not say.
+        await check_slot()
+        self.is_streaming = True
+        while True:
+            await self._feed(iter(messages), look_up)
+            del messages  # a huge value must not stay in memory while the stream is quiet
+            self._answer_keepalive()
+            await self._sink.wait_for_room()
+            messages = await self._stream.read()
+
+    async def send_status(self) -> None:
+        """On a timer of its own, so that the server hears from us while the disk stalls."""
+        while True:
+            self.confirm()
+            await asyncio.sleep(_STATUS_GAP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STATUS_SECONDS):
+                    await self._status_due.wait()
+            self._status_due.clear()
+
+    def confirm(self) -> None:
+        if self.is_streaming and not self._capture.expects_last_commit:
+            self.confirmed_lsn = self._sink.durable.resume_lsn
+        self._stream.confirm(self.confirmed_lsn)
+
+    async def between_transactions(self, action: Callable[[], T]) -> T:
+        """Write records at the next place in the trail that lies inside no transaction."""
+        if self._capture.in_transaction or self._is_at_beat:
+            return await self._clock.at_next_beat(action)
+        result = action()
+        self._end_whole()
+        return result
+
+    async def _feed(self, messages: Iterator[bytes], look_up: LookUp) -> None:
+        pause = self._capture.feed(messages)
+        while pause:
+            if isinstance(pause, NeedsCatalog):
+                ahead, is_trusted = await look_up(pause.relation.relation_id, pause.xid)
+                self._relations.reconcile(pause.relation, ahead, is_trusted=is_trusted)
+                self._capture.accept(pause.relation.relation_id)
+                pause = self._capture.feed(chain([pause.message], messages))
+            else:
+                await self._at_beat(pause)
+                pause = self._capture.feed(messages)
+
+    async def _at_beat(self, arrived: BeatArrived) -> None:
+        self._is_at_beat = True
+        await self._clock.arrive(arrived.beat, arrived.xid)
+        if self.knows_refresh_interval:
+            refresh.close_windows(self._ledger)
+        self._is_at_beat = False
+        self._end_whole()
+        await self._sink.wait_for_room()
+
+    def _end_whole(self) -> None:
+        self._ledger.buffer.end_whole(self._ledger.buffer.progress)
+        self._sink.wake()
+
+    def _answer_keepalive(self) -> None:
+        is_asked, self._capture.reply_requested = self._capture.reply_requested, False
+        if is_asked or time.monotonic() - self._position_recorded_at >= _KEEPALIVE_RECORD_SECONDS:
+            self._capture.record_server_position()
+            self._position_recorded_at = time.monotonic()
+        if is_asked:
+            self._status_due.set()

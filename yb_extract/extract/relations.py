@@ -1,0 +1,185 @@
+"""The relation cache: keeps each table's layout and state true to its place in the stream. No I/O.
+
+It learns in two ways. A Relation message gives the exact shape of the rows behind it. A catalog reading
+shows everything else, and holds only from a heartbeat that was written after it.
+"""
+
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from yb_extract.extract import layouts
+from yb_extract.extract.eligibility import obstacle
+from yb_extract.extract.ledger import Ledger
+from yb_extract.params.names import Selection
+from yb_extract.source.catalog import CatalogTable
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.pgoutput import Relation
+from yb_extract.trail.layout import Layout
+from yb_extract.trail.state import Fingerprint, Table, TableState
+
+log = logging.getLogger(__name__)
+
+NOT_SELECTED = "it no longer matches the parameter file"
+_JOINED = "it joined the capture after it could have got rows"
+
+
+class RelationCache:
+    def __init__(
+        self,
+        ledger: Ledger,
+        dialect: Dialect,
+        selection: Selection,
+        why_unpublished: Callable[[CatalogTable], str],
+    ) -> None:
+        self._ledger = ledger
+        self._dialect = dialect
+        self._selection = selection
+        self._why_unpublished = why_unpublished
+        self.announced: dict[int, Relation] = {}
+        self._moved_by_stream: set[int] = set()
+
+    def begin_reading(self) -> bool:
+        """What the stream says from now on may be newer than the reading that follows.
+
+        Returns whether the stream has changed any table since the last reading began.
+        """
+        moved, self._moved_by_stream = self._moved_by_stream, set()
+        return bool(moved)
+
+    def reconcile(self, wire: Relation, ahead: CatalogTable | None, *, is_trusted: bool) -> None:
+        """Make the layout in force the one that the next row was written under."""
+        known = self._ledger.tables.get(wire.relation_id)
+        lineage = ((wire.schema, wire.table), *(ahead.lineage[1:] if ahead else ()))
+        found = layouts.wire_layout(wire, known, ahead, self._dialect, is_trusted=is_trusted)
+        if known and found.name != known.layout.name and not self._selection.wants(lineage):
+            self._ledger.retire(known, f"it was renamed to {found.name}")
+        elif known:
+            layout = layouts.successor(known.layout, found, ahead)
+            doubt = layouts.layout_doubt(known, layout)
+            storage = known.fingerprint.storage
+            if layout.changes and layout.number != known.layout.number and ahead and storage:
+                doubt = doubt or (layouts.REWRITTEN if ahead.fingerprint.storage != storage else None)
+            last_attnum = max([known.last_attnum, *(column.attnum or 0 for column in layout.columns)])
+            self._change(known, replace(known, layout=layout, last_attnum=last_attnum), doubt)
+        elif self._selection.wants(lineage) and not (ahead and self._has_obstacle(ahead)):
+            table = self._introduce(Table(wire.relation_id, found, 0, Fingerprint()))
+            self._ledger.gap(table, _JOINED, TableState.WAITING)
+        table_now = self._ledger.tables.get(wire.relation_id)
+        if table_now and wire.replica_identity == "n" and not self._dialect.refuses_updates_without_identity:
+            reason = "this slot has it under replica identity NOTHING, which sends no usable updates"
+            self._ledger.gap(table_now, reason, load_due="")
+        if self._ledger.tables.get(wire.relation_id) is not known:
+            self._moved_by_stream.add(wire.relation_id)
+
+    def truncated(self, table: Table) -> None:
+        """The stream has explained the table's new storage, whatever it turns out to be."""
+        self._moved_by_stream.add(table.relation_id)
+        if table.fingerprint.storage is not None:
+            self._ledger.record("note", replace(table, fingerprint=replace(table.fingerprint, storage=None)))
+
+    def retire_unselected(self, catalog: dict[int, CatalogTable]) -> None:
+        """An edit of the parameter file holds for the backlog too."""
+        for table in list(self._ledger.tables.values()):
+            entry = catalog.get(table.relation_id)
+            if entry and entry.display_name == table.layout.name and not self._selection.wants(entry.lineage):
+                self._ledger.retire(table, NOT_SELECTED)
+
+    def observe(self, catalog: dict[int, CatalogTable]) -> bool:
+        """Apply a reading at its heartbeat. False if the stream overtook it for some table."""
+        for table in list(self._ledger.tables.values()):
+            entry = catalog.get(table.relation_id)
+            if table.relation_id in self._moved_by_stream:
+                continue
+            if entry is None:
+                self._ledger.retire(table, "it was dropped")
+                self.announced.pop(table.relation_id, None)
+            elif not self._selection.wants(entry.lineage):
+                renamed = entry.display_name != table.layout.name
+                self._ledger.retire(
+                    table, f"it was renamed to {entry.display_name}" if renamed else NOT_SELECTED
+                )
+        for entry in catalog.values():
+            if entry.relation_id in self._moved_by_stream or not self._selection.wants(entry.lineage):
+                continue
+            if known := self._ledger.tables.get(entry.relation_id):
+                self._observe_known(known, entry)
+            elif not self._has_obstacle(entry):
+                self.admit(self.introduce(entry), entry, _JOINED)
+        return not self._moved_by_stream
+
+    def introduce(self, entry: CatalogTable, last_number: int = 0) -> Table:
+        """Write a table's first layout. Unless it is live, the caller must go on to say so."""
+        layout = replace(layouts.catalog_layout(entry), number=last_number + 1)
+        parents = entry.lineage[1:]
+        return self._introduce(
+            Table(entry.relation_id, layout, entry.last_attnum, entry.fingerprint, parents)
+        )
+
+    def admit(self, table: Table, entry: CatalogTable, reason: str) -> None:
+        """The membership is new, so the table waits for the publication, a refresh, or only its load."""
+        state, published_micros = TableState.WAITING, None
+        if not entry.is_published:
+            reason = self._why_unpublished(entry)
+        elif self._ledger.registration.refresh_seconds is None:
+            state = TableState.STALE
+        else:
+            published_micros = self._ledger.micros
+        self._ledger.gap(replace(table, published_micros=published_micros), reason, state)
+
+    def _observe_known(self, known: Table, entry: CatalogTable) -> None:
+        found = layouts.catalog_layout(entry)
+        if self._dialect.freezes_replica_identity:
+            found = replace(found, replica_identity=known.layout.replica_identity)
+        layout = layouts.successor(known.layout, found, entry)
+        is_new = not known.last_attnum
+        doubt = None if is_new else layouts.catalog_doubt(known, layout, entry.fingerprint, self._dialect)
+        table = self._change(
+            known,
+            replace(
+                known,
+                layout=layout,
+                last_attnum=entry.last_attnum,
+                fingerprint=entry.fingerprint,
+                partition_of=entry.lineage[1:],
+            ),
+            layouts.layout_doubt(known, layout) or doubt,
+        )
+        if known.fingerprint.membership != entry.fingerprint.membership:
+            was_in = known.fingerprint.membership
+            self.admit(table, entry, "its place in the publication changed" if was_in else _JOINED)
+        elif not entry.is_published and table.reason != (reason := self._why_unpublished(entry)):
+            self._ledger.record("note", replace(table, reason=reason))
+
+    def _change(self, known: Table, table: Table, doubt: str | None) -> Table:
+        waits = known.state == TableState.WAITING
+        state = TableState.WAITING if waits else TableState.STALE
+        if table.layout.name != known.layout.name:
+            self._ledger.gap(known, f"it was renamed to {table.layout.name}", state)
+            self._free_name(table.layout, table.relation_id)
+        if table.layout.number != known.layout.number:
+            changes = ", ".join(map(str, table.layout.changes))
+            log.info("%s has layout %d%s", table.layout.name, table.layout.number, changes and f": {changes}")
+            self._ledger.record("layout", table)
+        elif table != known:
+            self._ledger.record("note", table)
+        return self._ledger.gap(table, doubt, state) if doubt else table
+
+    def _introduce(self, table: Table) -> Table:
+        if last_number := self._free_name(table.layout, table.relation_id):
+            table = replace(table, layout=replace(table.layout, number=last_number + 1))
+        return self._ledger.record("layout", table)
+
+    def _free_name(self, layout: Layout, relation_id: int) -> int:
+        """Readers know tables by name, so two never share one. Returns the name's last layout number."""
+        for other in self._ledger.tables.values():
+            is_namesake = other.layout.table == layout.table and other.layout.schema == layout.schema
+            if is_namesake and other.relation_id != relation_id:
+                self._ledger.retire(other, "another table took its name")
+                self._moved_by_stream.add(other.relation_id)
+                return other.layout.number
+        return 0
+
+    def _has_obstacle(self, entry: CatalogTable) -> bool:
+        return obstacle(entry, self._dialect, self._ledger.registration.slot.plugin) is not None

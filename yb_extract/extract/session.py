@@ -1,0 +1,125 @@
+"""One connection's worth of capture.
+
+Each session starts from what the disk holds, so a reconnect and a restart after `kill -9` are one and the
+same path, and nothing from a broken transaction can linger in memory.
+"""
+
+import asyncio
+import logging
+import uuid
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+
+from yb_extract.errors import Code, PassingFault, YbxError
+from yb_extract.extract import attachment, checks, continuity
+from yb_extract.extract.diagnosis import explain_dropped_table
+from yb_extract.extract.engine import Engine
+from yb_extract.extract.group import Group
+from yb_extract.extract.sink import Sink
+from yb_extract.source import faults, heartbeat
+from yb_extract.source.heartbeat import HeartbeatRow, Owner, Token
+from yb_extract.source.server import Server, reach
+from yb_extract.source.stream import PURPOSE, ReplicationStream, end_stale_walsenders
+from yb_extract.trail.buffer import TrailBuffer
+from yb_extract.trail.records import format_lsn
+from yb_extract.trail.recovery import TrailEnd
+from yb_extract.trail.state import Registration
+from yb_extract.trail.writer import TrailWriter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    """What lasts from one session of a process to the next."""
+
+    group: Group
+    take_over: bool
+    until_caught_up: bool
+    stop_requested: asyncio.Event
+    claim: int | None = None
+    has_passed_checks: bool = False
+    host_turns: int = 0
+    recovered: TrailEnd | None = None
+    engine: Engine | None = None
+    """The latest session's, for the status."""
+
+
+async def run_session(run: Run) -> None:
+    """Returns when the Extract is told to stop or has caught up, and raises in every other case."""
+    group = run.group
+    run.recovered = end = await asyncio.to_thread(group.find_trail_end)
+    if end is None or end.state.registration is None:
+        raise group.not_registered()
+    registration = end.state.registration
+    async with AsyncExitStack() as closed_last, AsyncExitStack() as connections:
+        server = await connections.enter_async_context(reach(group.address.rotated(run.host_turns)))
+        owner = await _verify(run, server, end, registration)
+        token = await _claim(run, server, owner)
+        await end_stale_walsenders(server.control)
+        # Read again, because the walsender that just ended may have moved it.
+        slot = await attachment.verify_slot(server, end, registration)
+
+        # Connections close before the writer does, so that a stalled disk cannot hold up the server.
+        writer = await asyncio.to_thread(TrailWriter, end, group.settings.trail_file_bytes)
+        buffer = TrailBuffer(end.progress)
+        sink = Sink(writer, buffer, end.state.copy())
+        closed_last.push_async_callback(sink.close)
+        connection = connections.enter_context(await server.connect(PURPOSE, replication=True))
+        stream = ReplicationStream(connection, group.settings.timeout_seconds)
+        heartbeat_oid = (await heartbeat.read_objects(server.control)).table_oid or 0
+        engine = Engine(group, server, stream, sink, end, buffer, token, heartbeat_oid)
+        connections.callback(engine.close)
+        try:
+            await engine.start(slot)
+            run.engine = engine
+            log.info(
+                "%s streams slot %s of %s at %s, from %s",
+                group.name,
+                slot.slot_name,
+                server.dialect,
+                server.control.node,
+                format_lsn(end.progress.resume_lsn),
+            )
+            await engine.run(run.stop_requested, until_caught_up=run.until_caught_up)
+        except YbxError as error:
+            if faults.is_about_dropped_table(error):
+                raise await explain_dropped_table(error, server, engine.table_names()) from error
+            raise
+
+
+async def _verify(run: Run, server: Server, end: TrailEnd, registration: Registration) -> Owner:
+    owner = await attachment.verify_owner(server, end, registration)
+    if owner:
+        continuity.check_run(owner, run.group.place, run.claim, take_over=run.take_over)
+    await attachment.verify_slot(server, end, registration)
+    if not owner:
+        raise attachment.heartbeat_row_gone(run.group.name)
+    if not run.has_passed_checks:
+        findings = checks.findings(await checks.survey(server, run.group.settings, end.state))
+        checks.require_no_errors(findings)
+        for finding in findings:
+            if finding.severity == "warning":
+                finding.problem.name_group(run.group.name)
+                log.warning("%s", finding.problem)
+        run.has_passed_checks = True
+    return owner
+
+
+async def _claim(run: Run, server: Server, owner: Owner) -> Token:
+    """A reconnect keeps its claim, so that it can never outrank the run that displaced it."""
+    claim = owner.claim if owner.claim == run.claim else owner.claim + 1
+    token = Token(claim, uuid.uuid4().hex, 1)
+    if not await HeartbeatRow(run.group.name).claim(server.control, owner, run.group.place, token):
+        raise PassingFault(Code.OTHER_OWNER, "another run claimed the slot at the same moment")
+    run.claim = claim
+    return token
+
+
+async def release_claim(run: Run) -> None:
+    """Lets a run elsewhere start without --take-over. Best effort: the server may be why we are stopping."""
+    if run.claim is None:
+        return
+    with suppress(YbxError, TimeoutError):
+        async with asyncio.timeout(2), reach(run.group.address.rotated(run.host_turns)) as server:
+            await HeartbeatRow(run.group.name).release(server.control, run.claim)
