@@ -1,6 +1,32 @@
 import pytest
 
+from tests.support.containers import IMAGES, yugabyte_container
+from tests.support.extract import Extract
 from tests.support.servers import fresh_database, quick_postgres
+from tests.support.sources import LSN_TYPES, RELEASES, Source, cluster_source, double_source
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--yugabyte-url", help="run the portable tests on this cluster, in databases of their own"
+    )
+    parser.addoption("--yugabyte-docker", action="store_true", help="run them on real releases in Docker")
+    parser.addoption("--yugabyte-image", action="append", help="instead of the default images; may repeat")
+    parser.addoption("--yugabyte-parameters", default="", help="a line for each parameter file")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that asks for `source` is portable: it runs on every kind of server."""
+    if "source" not in metafunc.fixturenames:
+        return
+    option = metafunc.config.option
+    if option.yugabyte_url or option.yugabyte_docker:
+        clusters = ["url"] if option.yugabyte_url else option.yugabyte_image or IMAGES
+        metafunc.parametrize("cluster", clusters, indirect=True, scope="session")
+        metafunc.parametrize("source", [("cluster", lsn) for lsn in LSN_TYPES], indirect=True, ids=LSN_TYPES)
+    else:
+        kinds = [("postgres", ""), *((release, lsn) for release in RELEASES for lsn in LSN_TYPES)]
+        metafunc.parametrize("source", kinds, indirect=True, ids=["-".join(filter(None, k)) for k in kinds])
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +40,61 @@ def upstream_url(shared_postgres):
     """A superuser's URL of an empty database on a real PostgreSQL server."""
     with fresh_database(shared_postgres.url) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def cluster(request):
+    choice, option = getattr(request, "param", None), request.config.option
+    if choice is None:
+        yield None
+    elif choice == "url":
+        yield option.yugabyte_url, option.yugabyte_parameters
+    else:
+        with yugabyte_container(choice) as found:
+            yield found
+
+
+@pytest.fixture
+def postgres(upstream_url):
+    source = Source(upstream_url)
+    yield source
+    source.close()
+
+
+@pytest.fixture
+def source(request, cluster):
+    kind, lsn_type = request.param
+    if kind == "postgres":
+        yield request.getfixturevalue("postgres")
+    elif kind == "cluster":
+        with cluster_source(cluster[0], lsn_type, cluster[1]) as found:
+            yield found
+    else:
+        with double_source(request.getfixturevalue("upstream_url"), kind, lsn_type) as found:
+            yield found
+
+
+@pytest.fixture
+def extract_on(tmp_path):
+    """Makes Extracts, and sees to it that none outlives its test."""
+    made = []
+
+    def make(source, name="EXT1", home="home"):
+        made.append(Extract(tmp_path / home, source, name))
+        return made[-1]
+
+    yield make
+    for extract in made:
+        extract.kill()
+
+
+@pytest.fixture
+def extract(source, extract_on):
+    """EXT1 on every kind of server."""
+    return extract_on(source)
+
+
+@pytest.fixture
+def pg_extract(postgres, extract_on):
+    """EXT1 on PostgreSQL alone."""
+    return extract_on(postgres)

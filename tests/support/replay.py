@@ -1,0 +1,97 @@
+"""A consumer that follows the documented rule, and objects to anything that the rule does not allow."""
+
+from tests.support.sources import in_order
+
+
+class Copy:
+    def __init__(self, layout):
+        self.layout = layout
+        self.state = "live"
+        self._rows = {}
+        self._added = 0
+
+    def rows(self):
+        return in_order(self._rows.values())
+
+    def column(self, name):
+        return [row[name] for row in self._rows.values()]
+
+    def _key(self, row):
+        return tuple(row[name] for name in self.layout.key)
+
+    def _put(self, row):
+        self._added += 1
+        self._rows[self._key(row) if self.layout.key else self._added] = row
+
+    def _take(self, image):
+        if self.layout.key:
+            return self._rows.pop(self._key(image), None)
+        found = next((place for place, row in self._rows.items() if row == image), None)
+        return self._rows.pop(found, None)
+
+    def change_layout(self, layout):
+        rows, self._rows, self.layout = list(self._rows.values()), {}, layout
+        if self.state == "stale":
+            return
+        dropped = {change.column for change in layout.changes if change.kind == "drop"}
+        renamed = {change.was: change.column for change in layout.changes if change.kind == "rename"}
+        added = {change.column: change.old_rows for change in layout.changes if change.kind == "add"}
+        for row in rows:
+            row = {
+                renamed.get(name, name): value for name, value in row.items() if name not in dropped
+            } | added
+            self._put({name: row.get(name) for name in layout.column_names})
+
+    def apply(self, record):
+        if record.op == "gap":
+            self.state = "stale"
+        elif record.op in ("load_begin", "truncate"):
+            self._rows = {}
+            self.state = "loading" if record.op == "load_begin" else self.state
+        elif record.op in ("load", "load_end"):
+            assert self.state == "loading", f"{record} outside a load"
+            if record.op == "load":
+                self._put(dict(record.after))
+            else:
+                self.state = "live"
+        elif self.state != "stale":
+            self._apply_row(record)
+
+    def _apply_row(self, record):
+        is_live = self.state == "live"
+        if record.op == "insert":
+            assert set(record.after) == set(self.layout.column_names), f"{record} is partial"
+            assert not (is_live and self.layout.key and self._key(record.after) in self._rows), (
+                f"{record} again"
+            )
+            self._put(dict(record.after))
+            return
+        row = self._take(record.before or record.after)
+        assert row is not None or not is_live, f"{record} finds no row"
+        if row is not None and record.op == "update":
+            self._put(row | record.after)
+
+
+def replay(records, on_commit=lambda copies: None):
+    """Each table's copy, by (schema, table)."""
+    copies, position, is_open = {}, None, False
+    for record in records:
+        assert position is None or (record.position > position and str(record.position) > str(position))
+        position = record.position
+        if record.op in ("begin", "commit"):
+            assert is_open == (record.op == "commit"), f"{record} is out of place"
+            is_open = not is_open
+            if not is_open:
+                on_commit(copies)
+            continue
+        assert is_open or record.op not in ("insert", "update", "delete", "truncate")
+        name = record.layout.schema, record.layout.table
+        if record.op != "layout":
+            assert record.layout.number == copies[name].layout.number
+            copies[name].apply(record)
+        elif name in copies:
+            copies[name].change_layout(record.layout)
+        else:
+            copies[name] = Copy(record.layout)
+    assert not is_open
+    return copies
