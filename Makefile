@@ -1,0 +1,47 @@
+# Each target sets up what it needs, as root or not.
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && { echo $$p; break; }; done)
+BIN := .venv/bin
+WITH_POSTGRES := bin=$$(scripts/postgres.sh) && YB_EXTRACT_PG_BIN=$$bin
+WORKERS ?= 4
+
+.PHONY: demo test test-yugabyte lint bench lock
+
+demo: .venv/run-installed
+	@$(WITH_POSTGRES) $(BIN)/yb-extract demo
+
+test: .venv/dev-installed
+	export YB_EXTRACT_PG11_BIN=$$(scripts/postgres.sh 11) && $(WITH_POSTGRES) $(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# In Docker, or with YUGABYTE_URL=postgresql://yugabyte@host:5433/yugabyte on a cluster made for testing.
+test-yugabyte: .venv/dev-installed
+	$(BIN)/pytest tests/integration/portable --timeout 1200 \
+		$(if $(YUGABYTE_URL),--yugabyte-url "$$YUGABYTE_URL",--yugabyte-docker) $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/dev-installed
+	$(WITH_POSTGRES) $(BIN)/python -m benchmarks $(ARGS)
+
+LOCK := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+lock:
+	$(LOCK) -o requirements.lock
+	$(LOCK) --extra dev -c requirements.lock -o requirements-dev.lock
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "yb-extract needs Python 3.11 or later" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/run-installed: requirements.lock pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	@touch $@
+
+.venv/dev-installed: requirements-dev.lock .venv/run-installed
+	$(BIN)/pip install --quiet -r requirements-dev.lock
+	@touch $@

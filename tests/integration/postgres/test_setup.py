@@ -1,0 +1,146 @@
+"""Setting an Extract up with few rights, with a DBA's publication, and after an interruption."""
+
+import json
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from tests.support.servers import quick_postgres
+from tests.support.sources import Source
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def role(postgres):
+    name = f"cdc_{uuid.uuid4().hex[:8]}"
+    postgres.sql(f"CREATE ROLE {name} LOGIN REPLICATION")
+    return name
+
+
+def url_for(postgres, role):
+    return postgres.url.replace("postgres@", f"{role}@")
+
+
+def test_an_interrupted_register_can_be_run_again(postgres, pg_extract):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE other (id int)")
+    pg_extract.configure("TABLE public.t;")
+    with postgres.connect() as busy, busy.transaction():
+        busy.execute("INSERT INTO other VALUES (1)")  # making a slot waits for this
+        command = [sys.executable, "-m", "yb_extract", "register", "EXT1", "--home", pg_extract.home]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as registering:
+            wait_for(postgres.slots, "the slot to be half made")
+            registering.kill()
+    assert "YBX-2002" in pg_extract.catch_up(expect=3).stderr
+
+    pg_extract.register()
+    postgres.sql("INSERT INTO t VALUES (1)")
+    pg_extract.catch_up()
+    assert (len(postgres.slots()), pg_extract.records("gap")) == (1, [])
+    pg_extract.assert_equal("t")
+
+
+def test_unregister_asks_first_and_leaves_other_extracts_alone(postgres, pg_extract, extract_on):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_extract.register()
+    second = extract_on(postgres, "EXT2").register().start()
+    assert "YBX-1004" in pg_extract.run("unregister", expect=2).stderr
+    assert "pg_drop_replication_slot" in pg_extract.run("unregister", "--print-sql").stdout
+    assert len(postgres.slots()) == 2
+
+    pg_extract.run("unregister", stdin="y\n")
+    postgres.sql("INSERT INTO t VALUES (1)")
+    second.wait_for_records(1, "insert")
+    second.stop()
+    second.run("unregister", "--yes")
+    assert postgres.sql("SELECT nspname FROM pg_namespace WHERE nspname = 'yb_extract'") == []
+
+
+def test_register_asks_before_the_heartbeat_joins_someone_elses_stream(postgres, pg_extract):
+    postgres.sql(
+        "CREATE PUBLICATION theirs FOR ALL TABLES",
+        "SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')",
+    )
+    assert "FOR ALL TABLES publication theirs" in pg_extract.run("register", expect=2).stderr
+    assert postgres.value("SELECT to_regclass('yb_extract.heartbeat')") is None
+
+    pg_extract.configure("PUBLICATION theirs\nTABLE *.*;").run("register", "--yes")
+    pg_extract.catch_up()
+    assert pg_extract.records() == []
+
+
+def test_a_dba_can_run_the_printed_sql_for_a_role_that_owns_nothing(postgres, pg_extract, role):
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)", f"GRANT SELECT ON t TO {role}"
+    )
+    pg_extract.configure("INITIALLOAD\nTABLE public.*;", url=url_for(postgres, role))
+    assert "GRANT CREATE ON DATABASE" in pg_extract.run("check", expect=1).stdout
+    postgres.sql(pg_extract.run("register", "--print-sql").stdout)
+    assert postgres.slots() == []
+    pg_extract.register().start()
+
+    postgres.sql("CREATE TABLE late (id int PRIMARY KEY)", "INSERT INTO late VALUES (1)")
+    postgres.sql(f"GRANT SELECT ON late TO {role}")
+    waiting = pg_extract.wait_until(
+        lambda: "ALTER" in (t := pg_extract.table_status("late")).get("reason", "") and t
+    )
+    assert waiting["state"] == "waiting"
+    postgres.sql(waiting["reason"].partition("can run: ")[2])
+    pg_extract.wait_for_records(2, "load_end")
+    pg_extract.assert_equal("t", "late")
+
+
+def test_check_lists_every_problem_at_once(extract_on):
+    with quick_postgres(wal_level="replica") as server:
+        admin = Source(server.url)
+        admin.sql(
+            "CREATE ROLE weak LOGIN; CREATE TABLE orders (id int PRIMARY KEY); CREATE TABLE bare (a int)",
+            "CREATE PUBLICATION half FOR TABLE orders WITH (publish = 'insert')",
+        )
+        lines = "PUBLICATION half\nTABLE public.order;\nTABLE public.bare;"
+        extract = extract_on(admin).configure(lines, url=url_for(admin, "weak"))
+        report = json.loads(extract.run("check", "--json", expect=1).stdout)
+        admin.close()
+
+    errors = "\n".join(f"{f['message']}: {f['fix']}" for f in report["findings"] if f["severity"] == "error")
+    for expected in (
+        "ALTER SYSTEM SET wal_level = logical",
+        'ALTER ROLE "weak" REPLICATION',
+        "GRANT CREATE ON DATABASE",
+        "does not publish update, delete, truncate",
+        "did you mean public.orders?",
+        "REPLICA IDENTITY FULL",
+    ):
+        assert expected in errors
+
+
+def test_a_publication_that_hides_partitions_is_refused(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE ev (id int PRIMARY KEY) PARTITION BY LIST (id)",
+        "CREATE TABLE ev1 PARTITION OF ev FOR VALUES IN (1); INSERT INTO ev VALUES (1)",
+        "CREATE PUBLICATION p FOR TABLE ev WITH (publish_via_partition_root)",
+    )
+    pg_extract.configure("PUBLICATION p\nINITIALLOAD\nTABLE public.ev;")
+    assert "publish_via_partition_root = false" in pg_extract.run("register", expect=3).stderr
+
+    postgres.sql("ALTER PUBLICATION p SET (publish_via_partition_root = false)")
+    pg_extract.register()
+    postgres.sql("CREATE TABLE ev2 PARTITION OF ev FOR VALUES IN (2)", "UPDATE ev SET id = 2")
+    pg_extract.catch_up()
+    pg_extract.assert_equal("ev1", "ev2")
+    assert json.loads(pg_extract.run("reload", "public.ev", "--json").stdout)["queued"] == [
+        "public.ev1",
+        "public.ev2",
+    ]
+
+
+def test_an_edit_of_the_table_lines_holds_from_the_next_start(postgres, pg_extract):
+    postgres.sql("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE b (id int PRIMARY KEY)")
+    pg_extract.register("TABLE public.*;\nTABLEEXCLUDE public.b")
+    postgres.sql("INSERT INTO a VALUES (1)", "INSERT INTO b VALUES (1)")
+    pg_extract.configure("TABLE public.b;").catch_up()
+
+    assert [record.op for record in pg_extract.records(table="a")] == ["layout", "gap"]
+    assert postgres.sql("SELECT tablename FROM pg_publication_tables WHERE schemaname = 'public'") == [("b",)]
+    pg_extract.assert_equal("b")

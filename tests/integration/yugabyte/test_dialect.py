@@ -1,0 +1,107 @@
+"""What a client written for PostgreSQL gets wrong on YugabyteDB."""
+
+from itertools import pairwise
+
+import pytest
+
+from tests.support.sources import RELEASES
+from tests.support.workload import writers
+
+CAN_SEND_IMAGES = {"cdc_send_null_before_image_if_not_exists": True}
+
+
+def insert_one(connection, generator):
+    connection.execute("INSERT INTO t VALUES (%s)", [generator.getrandbits(30)])
+
+
+def test_a_keepalive_that_runs_ahead_of_its_rows_is_never_confirmed(make_double, extract_on):
+    source = make_double(lsn_type="HYBRID_TIME")
+    extract = (
+        extract_on(source).register("HEARTBEATINTERVAL 1H\nSOURCETIMEOUT 8 SECONDS\nTABLE public.t;").start()
+    )
+    source.double.set_switch("stream_delay_seconds", 3600)
+    # Each commit is now announced by a keepalive and never delivered, through several status updates.
+    with writers(source, insert_one, seed=2, count=1, pause_seconds=0.05) as committed:
+        extract.wait_until(lambda: len(committed) >= 50)
+    extract.kill()
+    source.double.set_switch("stream_delay_seconds", 0.02)
+
+    extract.catch_up()
+    extract.assert_equal("t")
+
+
+def test_the_commit_at_the_next_hybrid_time_is_not_confirmed_away(make_double, extract_on):
+    source = make_double(lsn_type="HYBRID_TIME", adjacent_commit_seconds=0.5, stream_delay_seconds=0.3)
+    extract = extract_on(source).register()
+    with writers(source, insert_one, seed=3, count=1, pause_seconds=0.02):
+        for _ in range(4):
+            before = len(extract.records("insert"))
+            extract.launch().wait_for_records(before + 25, "insert")
+            extract.kill()
+    extract.catch_up()
+
+    lsns = [commit.commit_lsn for commit in extract.records("commit")]
+    assert any(later == earlier + 1 for earlier, later in pairwise(lsns))
+    extract.assert_equal("t")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_pgoutput_works_where_the_identities_allow_it(make_double, extract_on, release):
+    source = make_double(release, flags=CAN_SEND_IMAGES)
+    extract = extract_on(source).configure("PLUGIN pgoutput\nTABLE public.t;")
+    assert "REPLICA IDENTITY DEFAULT" in extract.run("register", expect=3).stderr
+
+    source.sql("ALTER TABLE t REPLICA IDENTITY FULL")
+    extract.register()
+    source.sql("BEGIN; INSERT INTO t VALUES (1, 'a'); UPDATE t SET v = 'b'; COMMIT", "UPDATE t SET v = 'c'")
+    extract.catch_up()
+
+    assert source.slots()[0]["plugin"] == "pgoutput"
+    assert [update.before for update in extract.records("update")] == [None, {"id": "1", "v": "b"}]
+    extract.assert_equal("t")
+
+
+@pytest.mark.parametrize("release", ["2024.2", "2025.2"])
+def test_a_new_table_waits_out_its_refresh_window_across_a_restart(make_double, extract_on, release):
+    source = make_double(release, refresh_seconds=3, leak_seconds=0)
+    extract = extract_on(source).register().start()
+    source.sql("CREATE TABLE late (id int PRIMARY KEY)", "INSERT INTO late VALUES (1)")
+    shown = extract.wait_until(lambda: (t := extract.table_status("late")).get("seconds_left") and t)
+    assert (shown["state"], shown["seconds_left"] <= 4) == ("waiting", True)
+    extract.kill()
+    source.double.set_flag("cdcsdk_publication_list_refresh_interval_secs", 1)
+    with writers(
+        source, lambda c, g: c.execute("INSERT INTO late VALUES (%s)", [g.getrandbits(30)]), seed=1, count=1
+    ):
+        extract.catch_up()
+    extract.catch_up()
+
+    gap, begin = extract.records("gap", table="late")[0], extract.records("load_begin")[0]
+    assert (begin.time - gap.time).total_seconds() > 3
+    assert "1" not in {record.after["id"] for record in extract.records("insert", table="late")}
+    extract.assert_equal("late")
+
+
+def test_a_table_that_is_no_longer_tracked_is_kept_out_of_a_healthy_stream(make_double, extract_on):
+    source = make_double(flags={"cdcsdk_tablet_not_of_interest_timeout_secs": 1})
+    source.sql("CREATE TABLE old (id int PRIMARY KEY)")
+    extract = extract_on(source).register("TABLE public.t;")
+    source.double.set_flag("cdcsdk_tablet_not_of_interest_timeout_secs", 1)
+    extract.configure("TABLE public.*;").catch_up()
+
+    [shown] = [table for table in extract.info()["tables"] if table["table"] == "old"]
+    assert (shown["state"], "stopped tracking" in shown["reason"]) == ("waiting", True)
+    assert source.sql("SELECT 1 FROM pg_publication_tables WHERE tablename = 'old'") == []
+
+
+@pytest.mark.parametrize("statement", ["TRUNCATE t", "ALTER TABLE t ALTER v TYPE int USING length(v)"])
+def test_a_silent_truncate_or_a_rewrite_is_noticed(make_double, extract_on, statement):
+    source = make_double("2026.1")
+    extract = extract_on(source).register()
+    source.sql("INSERT INTO t VALUES (1, 'a')")
+    extract.catch_up()
+    source.sql(statement, "INSERT INTO t VALUES (2)")
+    extract.catch_up()
+
+    assert extract.records("gap")
+    extract.assert_equal("t")
