@@ -25,7 +25,7 @@ class Position(Struct, frozen=True, order=True, gc=False):
         match = _TEXT_FORM.fullmatch(text.strip())
         if not match:
             raise YbxError(
-                Code.POSITION_INVALID,
+                Code.USAGE,
                 f"{text!r} is not a trail position",
                 "give one as `trail dump` prints it: file:offset:index",
             )

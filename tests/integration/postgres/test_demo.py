@@ -1,0 +1,17 @@
+import tempfile
+from pathlib import Path
+
+from tests.support.extract import run_command
+
+
+def test_the_demo_ends_equal_and_cleans_up():
+    # Not under pytest's folder, which is private: as root, the server runs as another user.
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch).chmod(0o755)
+        shown = run_command("demo", env={"TMPDIR": scratch, "COLUMNS": "200"}).stdout
+        assert list(Path(scratch).iterdir()) == []
+
+    assert "PostgreSQL stands in for YugabyteDB" in shown
+    assert "added currency" in shown
+    assert "ABENDED" in shown
+    assert shown.count("from the trail: equal") == 2

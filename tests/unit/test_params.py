@@ -1,0 +1,181 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.extract import PROJECT
+from yb_extract.errors import Code, YbxError
+from yb_extract.params.home import Home
+from yb_extract.params.keywords import READERS
+from yb_extract.params.names import Selection, TablePattern
+from yb_extract.params.parser import load_settings, parse_settings
+
+HEAD = "EXTRACT EXT1\nSOURCEDB postgresql://cdc@127.0.0.1/shop\nEXTTRAIL ./dirdat/ea\n"
+FULL = """\
+-- größe -----------
+COMMENT it's only a comment
+extract ext1
+SourceDB postgresql://yb1:5433,yb2:5434/shop?sslmode=require, USERID cdc,&
+  -- between the lines of one statement
+  PASSWORD 'a ''b''; --c'
+EXTTRAIL "dir dat/ea", MEGABYTES 20 -- after a parameter
+PUBLICATION "My Pub", Other;
+TABLEEXCLUDE public.tmp_*;
+TABLE PUBLIC.*; TABLE
+   "Sales-EU" . "Größe.""Lines";--no blank
+REFRESHINTERVAL 15 MINUTES
+"""
+
+
+def parse(text, **environment):
+    return parse_settings(text.split("\n"), Path("EXT1.prm"), Path("/home"), "EXT1", environment)
+
+
+def refusal(text, **environment):
+    with pytest.raises(YbxError) as caught:
+        parse(text, **environment)
+    assert caught.value.code == Code.PARAMETER_INVALID
+    return str(caught.value)
+
+
+def saved_as(tmp_path, data):
+    (tmp_path / "params").mkdir(exist_ok=True)
+    (tmp_path / "params" / "ext1.PRM").write_bytes(data)
+    return load_settings(Home(tmp_path), "Ext1")
+
+
+def test_a_full_file():
+    found = parse(FULL)
+    assert found.connection_options() == {
+        "host": "yb1,yb2", "port": "5433,5434", "dbname": "shop", "sslmode": "require",
+        "user": "cdc", "password": "a 'b'; --c",
+    }  # fmt: skip
+    assert (found.trail, found.trail_megabytes) == (Path("/home/dir dat/ea"), 20)
+    assert (found.publications, found.refresh_seconds) == (("My Pub", "other"), 900)
+    assert [pattern.exact for pattern in found.tables] == [None, ("Sales-EU", 'Größe."Lines')]
+    assert "--c" not in repr(found)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \t\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
+    expected = saved_as(tmp_path, FULL.encode())
+    assert saved_as(tmp_path, FULL.replace("\n", line_end).encode(encoding)) == expected
+
+
+def test_another_encoding_is_harmless_in_a_comment_and_named_elsewhere(tmp_path):
+    assert saved_as(tmp_path, f"-- größe\n{HEAD}TABLE a.b;".encode("cp1252")).group == "EXT1"
+    with pytest.raises(YbxError, match=r"PRM:4: this line is not UTF-8"):
+        saved_as(tmp_path, f"{HEAD}TABLE a.größe;".encode("cp1252"))
+
+
+def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
+    monkeypatch.setenv("YB_EXTRACT_PASSWORD", "from the environment")
+    monkeypatch.setenv("YB_EXTRACT_USERID", "loses to the file")
+    text = "EXTRACT EXT1\nSOURCEDB ?URL USERID ?WHO\nEXTTRAIL ?DIR/ea\nTABLE ?SCHEMA.t?;"
+    found = parse(text, URL="shop", WHO="it's; me", DIR="/data", SCHEMA="Sales")
+    assert found.connection_options() == {
+        "service": "shop",
+        "user": "it's; me",
+        "password": "from the environment",
+    }
+    assert (found.trail, found.selection.wants([("sales", "t1")])) == (Path("/data/ea"), True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("TABEL a.b;", "EXT1.prm:4: unknown parameter TABEL\n  Fix: did you mean TABLE?"),
+        ("TABLE a.b\nTABLE a.c;", ":4: this TABLE statement has no semicolon"),
+        ("TABLE a.b", ":4: this TABLE statement has no semicolon"),
+        ("TABLE orders;", ":4: expected a name of the form schema.table"),
+        ("TABLE a.b.c;", ":4: expected a name of the form schema.table"),
+        ("TABLE a.b,\n COLSEXCEPT (secret);", ":5: TABLE takes one name and no options"),
+        ('TABLE a."b;', ":4: a quote is opened and not closed"),
+        ("TABLE a.\u201cB\u201d;", ":4: this line has a typographic quotation mark"),
+        ("TABLE ?UNSET.*;", ":4: the environment variable UNSET is not set"),
+        ("TABLE a.b;\nEXTTRAIL ./dirdat/ea, MEGABITES 5", "did you mean MEGABYTES?"),
+        (
+            "TABLE a.b;\nEXTTRAIL ./dirdat/ea, MEGABYTES 0",
+            ":5: the value should be greater than or equal to 1",
+        ),
+        ("TABLE a.b;\nEXTTRAIL ./dirdat/eb", ":5: an Extract writes one trail"),
+        ("TABLE a.b;\nREFRESHINTERVAL 900", ":5: expected a duration"),
+        ("TABLE a.b;\nEXTRACT EXT2", ":5: EXTRACT names another group"),
+        ("", "the file has no TABLE statement"),
+    ],
+)
+def test_a_mistake_gets_its_line_and_a_way_out(lines, expected):
+    assert expected in refusal(HEAD + lines)
+
+
+def test_all_mistakes_are_listed_at_once():
+    assert refusal(HEAD + "TABEL a.b;\nPUBLICATON p\nLSNTYPE HYBRID").count("YBX-1002") == 3
+
+
+@pytest.mark.parametrize(
+    "login",
+    [
+        "SOURCEDB postgresql://cdc:hunter2@[oops/shop",
+        "SOURCEDB postgresql://cdc:a@hunter2@host/shop",
+        "SOURCEDB postgresql://cdc:1/hunter2@host/shop",
+        "SOURCEDB postgresql://cdc:hunter2%zz@host/shop",
+        "SOURCEDB postgresql://cdc:a;hunter2@host/shop",
+        "SOURCEDB mysql://cdc:hunter2@host/shop",
+        "SOURCEDB shop PASSWORD my hunter2",
+        "SOURCEDB shop PASSWORD a;hunter2",
+        "SOURCEDB shop PASSWORD\nhunter2",
+        "SOURCEDB shop PASSWORD ?hunter2",
+        "SOURCEDB shop PASWORD hunter2",
+        "postgresql://cdc:hunter2@host/shop",
+    ],
+)
+def test_a_refused_login_line_never_shows_its_password(login):
+    assert "hunter2" not in refusal(f"EXTRACT EXT1\n{login}\nEXTTRAIL ea\nTABLE a.b;").lower()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "table", "matches"),
+    [
+        ("public.*", "Cities", True),
+        ("PUBLIC.ORD?R*", "orders", True),
+        ("public.cities", "Cities", False),
+        ('public."Cit*"', "Cities", True),
+        (r'public."a\*"', "ab", False),
+        (r'public."a\*"', "a*", True),
+        ('public."50%%"', "50%", True),
+        ("public.a+", "aa", False),
+        ("public.*a*b", "xaybzb", True),
+        ("public." + "*a" * 40 + "b", "a" * 63, False),
+    ],
+)
+def test_patterns(pattern, table, matches):
+    assert TablePattern.parse(pattern).matches(("public", table)) is matches
+
+
+def test_an_exclusion_wins_and_a_partition_follows_its_parent():
+    selection = Selection([TablePattern.parse("s.ev")], [TablePattern.parse("s.*_old")])
+    assert selection.wants([("s", "ev_1"), ("s", "ev")])
+    assert not selection.wants([("s", "ev_old"), ("s", "ev")])
+
+
+@pytest.mark.parametrize("group", Home(PROJECT).groups())
+def test_the_examples_load(group, monkeypatch):
+    monkeypatch.setenv("SOURCE_URL", "postgresql://127.0.0.1/shop")
+    assert load_settings(Home(PROJECT), group).selection.wants([("public", "orders")])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from([*READERS, *" \n;,&\"'.*?()", "--", "a", "1", "SECONDS", "\x00"])
+        | st.text(max_size=3)
+    )
+)
+def test_any_text_gives_settings_or_a_coded_error(pieces):
+    try:
+        outcome = parse(f"{HEAD}TABLE a.b;\n{' '.join(pieces)}").group
+    except YbxError as error:
+        outcome = error.code
+    assert outcome in ("EXT1", Code.PARAMETER_INVALID)

@@ -1,0 +1,80 @@
+import pytest
+
+from yb_extract.errors import Code, Retry
+from yb_extract.source import faults
+from yb_extract.source.dialect.yugabyte import Release, YugabyteDialect
+from yb_extract.source.snapshots import Snapshot
+
+OPENING = "VirtualWAL initialisation failed for stream_id: 0f & session_id: 51: "
+NOT_FOUND = OPENING + "Table 000033cf00003000800000000000400f not found under stream"
+UNUSABLE, OPERATOR = (Code.STREAM_UNUSABLE, Retry.NEVER), (Code.SERVER_NEEDS_OPERATOR, Retry.NEVER)
+PASSING = (Code.CONNECTION_LOST, Retry.ALWAYS)
+
+
+@pytest.mark.parametrize(
+    ("sqlstate", "primary", "meaning"),
+    [
+        ("XX000", NOT_FOUND, UNUSABLE),
+        (
+            "XX000",
+            "LookupByIdRpc(tablet: d0, num_attempts: 1) failed: Tablet deleted: Table deleted at noon",
+            UNUSABLE,
+        ),
+        ("XX000", "Timed out: Stream ID 0f is expired for Tablet ID d0", UNUSABLE),
+        ("XX000", "Failed to get the beforeimage for tablet_id: d0 due to compaction", UNUSABLE),
+        ("42704", 'publication "p" does not exist', UNUSABLE),
+        ("55000", 'cannot read from logical replication slot "s"', UNUSABLE),
+        ("XX000", "Failed to get the beforeimage for tablet_id: d0", OPERATOR),
+        (
+            "XX000",
+            "Cannot add tablet: d0 to the polling list as it has been unqualified for stream: 0f",
+            OPERATOR,
+        ),
+        ("22023", "StartReplication is unavailable", OPERATOR),
+        ("XX000", OPENING + "max capacity reached for VirtualWAL", PASSING),
+        (
+            "XX000",
+            "GetConsistentChanges RPC (request call id 1) to node:9100 timed out after 602.000s",
+            PASSING,
+        ),
+        (
+            "40001",
+            "Catalog Version Mismatch: A DDL occurred while processing this query. Try again.",
+            PASSING,
+        ),
+        ("57P01", "terminating connection due to administrator command", PASSING),
+        ("55006", 'replication slot "s" is active for PID 7', PASSING),
+        ("XX000", OPENING + "something new", (Code.SERVER_ERROR, Retry.A_FEW_TIMES)),
+    ],
+)
+def test_errors_are_sorted_by_their_primary_message(sqlstate, primary, meaning):
+    error = faults.classify(sqlstate, primary)
+    assert (error.code, error.retry) == meaning
+
+
+def test_a_table_id_ends_in_its_relfilenode():
+    assert faults.named_storage(faults.classify("XX000", NOT_FOUND)) == 0x400F
+
+
+def test_releases_are_recognised_and_previews_are_not_old():
+    assert Release.parse("PostgreSQL 15.18 (Debian 15.18-0+deb12u1)") is None
+    assert Release.parse("PostgreSQL 11.2-YB-2024.1.3.2-b0 on x86_64").is_before(2024, 2)
+    assert not Release.parse("PostgreSQL 15.12-YB-2.29.0.0-b0 on x86_64").is_before(2024, 2)
+
+
+def test_both_meanings_of_the_commit_timestamp():
+    dialect, unix_micros = YugabyteDialect(110002, Release((2024, 2, 8, 0))), 1_772_623_304_000_123
+    assert dialect.commit_micros(unix_micros << 12 | 7) == unix_micros
+    assert dialect.commit_micros(unix_micros - 946_684_800_000_000) == unix_micros
+
+
+def test_a_snapshot_judges_xids_across_a_wraparound():
+    epoch = 1 << 32
+    snapshot = Snapshot.parse(f"{epoch - 9}:{epoch + 5}:{epoch - 9},{epoch + 3}")
+    assert [snapshot.sees(xid) for xid in (epoch - 10, epoch - 9, 3, 4, 5)] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+    ]
