@@ -24,8 +24,8 @@ _names = count(1)
 def bulk_insert(table, first, last):
     return f"""INSERT INTO {table}
         SELECT g, g % 9973, g % 100, g % 100000 / 100.0, g / 7.0, g % 2 = 0,
-               timestamptz '2026-01-01' + g * interval '1 second', md5(g::text)::uuid, 'customer ' || g % 50000,
-               'order note ' || md5((-g)::text)
+               timestamptz '2026-01-01' + g * interval '1 second', md5(g::text)::uuid,
+               'customer ' || g % 50000, 'order note ' || md5((-g)::text)
         FROM generate_series({first}, {last}) AS g"""
 
 

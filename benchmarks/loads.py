@@ -94,7 +94,7 @@ def load_beside_traffic(stand, rows):
 
 @contextmanager
 def watching_marks(trail):
-    """Notes when each durable mark shows. A real reader would take a core from the load to decode its rows."""
+    """Notes when each durable mark shows. A real reader would take a core from the load."""
     marks, is_done, location = [], threading.Event(), TrailLocation(trail)
 
     def watch():

@@ -1,3 +1,5 @@
+from itertools import cycle, product
+
 import pytest
 
 from tests.support.containers import IMAGES, yugabyte_container
@@ -25,7 +27,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("cluster", clusters, indirect=True, scope="session")
         metafunc.parametrize("source", [("cluster", lsn) for lsn in LSN_TYPES], indirect=True, ids=LSN_TYPES)
     else:
-        kinds = [("postgres", ""), *((release, lsn) for release in RELEASES for lsn in LSN_TYPES)]
+        is_brief = metafunc.definition.get_closest_marker("one_lsn_type")
+        doubles = zip(RELEASES, cycle(LSN_TYPES)) if is_brief else product(RELEASES, LSN_TYPES)
+        kinds = [("postgres", ""), *doubles]
         metafunc.parametrize("source", kinds, indirect=True, ids=["-".join(filter(None, k)) for k in kinds])
 
 

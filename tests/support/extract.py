@@ -42,7 +42,8 @@ class Extract:
     def configure(self, lines="TABLE public.*;", url=None, trail_options=""):
         (self.home / "params" / f"{self.name}.prm").write_text(
             f"EXTRACT {self.name}\nSOURCEDB {url or self.source.url}\n"
-            f"EXTTRAIL ./dirdat/{self.trail.name} {trail_options}\n{QUICK}\n{self.source.parameters}\n{lines}\n",
+            f"EXTTRAIL ./dirdat/{self.trail.name} {trail_options}\n"
+            f"{QUICK}\n{self.source.parameters}\n{lines}\n",
             encoding="utf-8",
         )
         return self

@@ -16,7 +16,7 @@ _CONFLICTS = (
 
 @contextmanager
 def writers(source, transaction, seed, count=3, pause_seconds=0.005):
-    """Run `transaction(connection, random)` over and over. Yields the list of what the committed ones returned."""
+    """Run `transaction(connection, random)` over and over. Yields a list of the committed ones' results."""
     committed, is_done = [], threading.Event()
 
     def write(number):

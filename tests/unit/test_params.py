@@ -80,7 +80,7 @@ def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
         "user": "it's; me",
         "password": "from the environment",
     }
-    assert (found.trail, found.selection.wants([("sales", "t1")])) == (Path("/data/ea"), True)
+    assert (found.trail, Selection(found.tables).wants([("sales", "t1")])) == (Path("/data/ea"), True)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_an_exclusion_wins_and_a_partition_follows_its_parent():
 @pytest.mark.parametrize("group", Home(PROJECT).groups())
 def test_the_examples_load(group, monkeypatch):
     monkeypatch.setenv("SOURCE_URL", "postgresql://127.0.0.1/shop")
-    assert load_settings(Home(PROJECT), group).selection.wants([("public", "orders")])
+    assert Selection(load_settings(Home(PROJECT), group).tables).wants([("public", "orders")])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from yb_extract import __version__
-from yb_extract.cli import running, setup, trail
+from yb_extract.cli import repair, running, schema, setup, tables, trail
 from yb_extract.cli.context import HomeOption, Json, print_json, reporting_errors
 
 app = typer.Typer(
@@ -43,8 +43,12 @@ for command in (
     running.stop,
     running.info,
     running.reload,
+    repair.recover,
+    repair.alter,
 ):
     app.command()(command)
+app.add_typer(tables.app, name="table")
+app.add_typer(schema.app, name="schema")
 app.add_typer(trail.app, name="trail")
 
 

@@ -12,6 +12,7 @@ import typer
 
 from yb_extract.errors import Code, Problems, YbxError
 from yb_extract.params.home import Home
+from yb_extract.params.names import TablePattern
 from yb_extract.service.logs import printable
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The group, as in params/NAME.prm.")]
@@ -21,6 +22,7 @@ HomeOption = Annotated[
         "--home", metavar="DIR", help="The folder with params/. Default: YB_EXTRACT_HOME, else this one."
     ),
 ]
+Tables = Annotated[list[str], typer.Argument(metavar="TABLE...", help="schema.table; wildcards work.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 PrintSql = Annotated[
@@ -39,6 +41,18 @@ def say(text: str = "") -> None:
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
+
+
+def print_statements(statements: list[str], *, as_json: bool) -> None:
+    if as_json:
+        print_json({"ok": True, "sql": statements})
+    else:
+        print("".join(f"{statement};\n" for statement in statements), end="")
+
+
+def table_pattern(text: str) -> TablePattern:
+    """For commands that only read, where a name without a schema may match in any."""
+    return TablePattern.parse(f"*.{text}") or TablePattern.from_argument(text)
 
 
 def problem_lines(error: YbxError, prefix: str = "") -> Iterator[str]:

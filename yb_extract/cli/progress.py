@@ -26,22 +26,28 @@ def load_bars(*, shown: bool) -> Iterator[Callable[[Status], None]]:
         TextColumn("{task.fields[detail]}"),
     )
     bars: dict[str, TaskID] = {}
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+    progress = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
 
-        def show(status: Status) -> None:
-            loading = [table for table in status.tables if table.state == "loading"]
-            loading.sort(key=lambda table: -(table.loaded_rows or 0))
-            current = {printable(table_name(table)): table for table in loading[:_MOST_BARS]}
-            has_bars = bool(bars or current)
-            for name in set(bars) - set(current):
-                progress.remove_task(bars.pop(name))
-            for name, table in current.items():
-                left = "" if table.seconds_left is None else f", {clock_time(table.seconds_left)} left"
-                detail = f"{table.loaded_rows or 0:,} rows{left}"
-                if name not in bars:
-                    bars[name] = progress.add_task(name, total=100, detail=detail)
-                progress.update(bars[name], completed=table.percent or 0, detail=detail)
-            if has_bars:
-                progress.refresh()
+    def show(status: Status) -> None:
+        loading = [table for table in status.tables if table.state == "loading" and status.pid]
+        loading.sort(key=lambda table: -(table.loaded_rows or 0))
+        current = {printable(table_name(table)): table for table in loading[:_MOST_BARS]}
+        for name in set(bars) - set(current):
+            progress.remove_task(bars.pop(name))
+        for name, table in current.items():
+            left = "" if table.seconds_left is None else f", {clock_time(table.seconds_left)} left"
+            detail = f"{table.loaded_rows or 0:,} rows{left}"
+            if name not in bars:
+                bars[name] = progress.add_task(name, total=100, detail=detail)
+            progress.update(bars[name], completed=table.percent or 0, detail=detail)
+        # The display takes the terminal over, so it is on only while there is a bar.
+        if bars:
+            progress.start()
+            progress.refresh()
+        else:
+            progress.live.stop()
 
+    try:
         yield show
+    finally:
+        progress.live.stop()

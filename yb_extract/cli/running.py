@@ -1,11 +1,12 @@
 """`start`, `stop`, `info` and `reload`."""
 
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from yb_extract.cli.context import HomeOption, Json, Name, home_of, print_json, reporting_errors, say
+from yb_extract.cli.context import HomeOption, Json, Name, Tables, home_of, print_json, reporting_errors, say
 
 
 def start(
@@ -31,10 +32,10 @@ def start(
     from yb_extract.service.logs import log_to_standard_error
 
     with reporting_errors(name):
-        group = Group.load(home_of(context, home), name)
+        read = partial(Group.load, home_of(context, home), name)
         log_to_standard_error()
         with load_bars(shown=sys.stderr.isatty()) as show:
-            asyncio.run(Daemon(group, show).run(take_over=take_over, until_caught_up=until_caught_up))
+            asyncio.run(Daemon(read(), show, read).run(take_over=take_over, until_caught_up=until_caught_up))
 
 
 def stop(
@@ -89,7 +90,7 @@ def info(
 def reload(
     context: typer.Context,
     name: Name,
-    tables: Annotated[list[str], typer.Argument(metavar="TABLE...", help="schema.table; wildcards work.")],
+    tables: Tables,
     as_json: Json = False,
     home: HomeOption = None,
 ) -> None:

@@ -14,6 +14,7 @@ from yb_extract.cli.context import (
     Yes,
     home_of,
     print_json,
+    print_statements,
     problem_lines,
     reporting_errors,
     say,
@@ -34,13 +35,6 @@ def _print_findings(findings: "list[Finding]", group: str) -> None:
     for finding in findings:
         finding.problem.name_group(group)
         print(*problem_lines(finding.problem, f"{finding.severity}: "), sep="\n")
-
-
-def _print_statements(statements: list[str], *, as_json: bool) -> None:
-    if as_json:
-        print_json({"ok": True, "sql": statements})
-    else:
-        print("".join(f"{statement};\n" for statement in statements), end="")
 
 
 def check(
@@ -98,7 +92,7 @@ def register(
     with reporting_errors(name, as_json=as_json):
         group = Group.load(home_of(context, home), name)
         if print_sql:
-            return _print_statements(asyncio.run(registering.register_sql(group)), as_json=as_json)
+            return print_statements(asyncio.run(registering.register_sql(group)), as_json=as_json)
         done = asyncio.run(registering.register(group, TerminalDialogue(yes)))
     if as_json:
         tables = [{"schema": t.layout.schema, "table": t.layout.table, "state": t.state} for t in done.tables]
@@ -134,7 +128,7 @@ def unregister(
     with reporting_errors(name, as_json=as_json):
         group = Group.load(home_of(context, home), name)
         if print_sql:
-            return _print_statements(asyncio.run(unregistering.unregister_sql(group)), as_json=as_json)
+            return print_statements(asyncio.run(unregistering.unregister_sql(group)), as_json=as_json)
         dropped = asyncio.run(unregistering.unregister(group, TerminalDialogue(yes), take_over=take_over))
     if as_json:
         return print_json({"ok": True, "dropped_slot": dropped})

@@ -9,10 +9,18 @@ from typing import Annotated
 
 import typer
 
-from yb_extract.cli.context import HomeOption, Json, home_of, print_json, problem_lines, reporting_errors, say
+from yb_extract.cli.context import (
+    HomeOption,
+    Json,
+    home_of,
+    print_json,
+    problem_lines,
+    reporting_errors,
+    say,
+    table_pattern,
+)
 from yb_extract.errors import EXIT_PROBLEM_FOUND, Code, YbxError
 from yb_extract.params.home import GROUP_NAME, Home
-from yb_extract.params.names import TablePattern
 
 app = typer.Typer(help="Read and verify a trail.", no_args_is_help=True)
 Source = Annotated[
@@ -38,12 +46,6 @@ def _trail_path(home: Home, source: str) -> Path:
     from yb_extract.params.parser import load_trail_path
 
     return load_trail_path(home, source)
-
-
-def _pattern(text: str) -> TablePattern:
-    if pattern := TablePattern.parse(text) or TablePattern.parse(f"*.{text}"):
-        return pattern
-    raise YbxError(Code.USAGE, f"{text!r} is not a table's name", "write it like public.orders or public.*")
 
 
 def _time(text: str) -> datetime:
@@ -89,7 +91,7 @@ def dump(
             path, at=first, after=after, since=_time(since) if since else None, follow=follow
         )
         batches = reader.batches()
-        if patterns := [_pattern(text) for text in tables or ()]:
+        if patterns := [table_pattern(text) for text in tables or ()]:
             batches = only_tables(batches, lambda name: any(pattern.matches(name) for pattern in patterns))
         render = record_text.as_json if as_json or output == Format.JSON else record_text.as_text
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`

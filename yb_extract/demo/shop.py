@@ -11,6 +11,7 @@ CREATE TABLE customers (id int PRIMARY KEY, name text NOT NULL, spent numeric NO
 CREATE TABLE orders (id bigserial PRIMARY KEY, customer_id int NOT NULL, total numeric, status text);
 INSERT INTO customers SELECT n, 'Customer ' || n FROM generate_series(1, 20000) AS n;
 """
+NEW_TABLE = "CREATE TABLE coupons (id int PRIMARY KEY); INSERT INTO coupons SELECT generate_series(1, 500)"
 TABLES = ("customers", "orders")
 _PAUSE_SECONDS = 0.003
 

@@ -103,6 +103,7 @@ def run_demo() -> bool:
         with Shop(server.url) as application:
             _capture(stage, application, server.url)
             _change_the_schema(stage, application, database)
+            _add_a_table(stage, application, database)
             _crash(stage, application)
         return _prove(stage, application, database)
 
@@ -128,6 +129,15 @@ def _change_the_schema(stage: _Stage, application: Shop, database: psycopg.Conne
     stage.run("trail", "dump", "EXT1", "--table", "orders", "--from", position, lines=slice(4))
 
 
+def _add_a_table(stage: _Stage, application: Shop, database: psycopg.Connection) -> None:
+    stage.step("Add a table, and fill it at once. It joins by itself, with its first rows")
+    stage.show(f"=> {shop.NEW_TABLE}", "bold")
+    database.execute(shop.NEW_TABLE)
+    stage.wait("loading the new table", lambda: stage.events("load_end", "coupons"))
+    stage.let_trade(application)
+    stage.run("schema", "history", "EXT1", "coupons")
+
+
 def _crash(stage: _Stage, application: Shop) -> None:
     stage.step("Kill the Extract while the orders keep coming, and start it again")
     stage.show(f"$ kill -9 {stage.kill()}", "bold red")
@@ -145,7 +155,7 @@ def _prove(stage: _Stage, application: Shop, database: psycopg.Connection) -> bo
     stage.run("start", "EXT1", "--until-caught-up", lines=slice(-2, -1))
     stage.run("trail", "verify", "EXT1")
     replayed, all_equal = proof.replay(stage.trail), True
-    for table in shop.TABLES:
+    for table in (*shop.TABLES, "coupons"):
         rows = proof.read_table(database, table)
         is_equal = rows == replayed[table]
         all_equal &= is_equal

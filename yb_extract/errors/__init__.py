@@ -43,6 +43,7 @@ class Code(IntEnum):
     OTHER_OWNER = 4006
     DISPLACED = 4007
     SLOT_BUSY = 4008
+    HANDOVER_FAILED = 4009
 
     TRAIL_DAMAGED = 5001
     TRAIL_FILE_MISSING = 5002
@@ -54,6 +55,8 @@ class Code(IntEnum):
 
     TABLE_STALE = 6001
     LOAD_FAILED = 6002
+    SCHEMA_MISMATCH = 6003
+    NOT_SAFE_TO_DROP = 6004
 
     @property
     def label(self) -> str:

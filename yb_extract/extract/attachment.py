@@ -3,7 +3,8 @@
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import continuity
 from yb_extract.source import faults
-from yb_extract.source.heartbeat import QUALIFIED, HeartbeatRow, Owner
+from yb_extract.source.heartbeat import QUALIFIED, HeartbeatRow, Owner, require_published
+from yb_extract.source.publications import heartbeat_publication
 from yb_extract.source.server import Server
 from yb_extract.source.slots import Slot, read_slot
 from yb_extract.trail.recovery import TrailEnd
@@ -31,12 +32,14 @@ async def verify_slot(server: Server, end: TrailEnd, registration: Registration)
     return slot
 
 
-def heartbeat_row_gone(group: str) -> YbxError:
-    return YbxError(Code.STREAM_UNUSABLE, f"the row of {group} in {QUALIFIED} is gone", faults.NEW_SLOT)
+async def verify_heartbeat(server: Server, group: str, owner: Owner | None) -> Owner:
+    if owner is None:
+        raise YbxError(Code.STREAM_UNUSABLE, f"the row of {group} in {QUALIFIED} is gone", faults.NEW_SLOT)
+    await require_published(server.control, heartbeat_publication(group))
+    return owner
 
 
 async def verify_attachment(server: Server, end: TrailEnd, registration: Registration) -> None:
     owner = await verify_owner(server, end, registration)
     await verify_slot(server, end, registration)
-    if not owner:
-        raise heartbeat_row_gone(end.header.group)
+    await verify_heartbeat(server, end.header.group, owner)

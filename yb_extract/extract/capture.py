@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import continuity
@@ -11,6 +12,7 @@ from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
 from yb_extract.source import pgoutput
 from yb_extract.source.dialect import Dialect
+from yb_extract.source.faults import NEW_SLOT
 from yb_extract.source.heartbeat import Token
 from yb_extract.source.pgoutput import BEGIN_FIELDS, COMMIT_FIELDS, XLOG_HEADER_BYTES, Relation
 from yb_extract.trail import format as fmt
@@ -76,6 +78,8 @@ class Capture:
         self._transaction = (0, 0, 0)
         self._unwritten_begin = b""
         self._beat: int | None = None
+        self._skip = ledger.registration.skip
+        self._has_reached_token = False
         ledger.listeners.append(self._on_update)
 
     def set_tap(self, relation_id: int, tap: Tap | None) -> None:
@@ -136,7 +140,9 @@ class Capture:
     def _keepalive(self, message: bytes) -> None:
         lsn, wants_reply = pgoutput.decode_keepalive(message)
         self.reply_requested |= wants_reply
-        if self._dialect.has_wal_positions and not (self.in_transaction or self.expects_last_commit):
+        if self._dialect.has_wal_positions and not (
+            self.in_transaction or self.expects_last_commit or self._skip
+        ):
             self.server_lsn = lsn
 
     def _begin(self, message: bytes) -> None:
@@ -153,9 +159,15 @@ class Capture:
         if self._is_duplicate:
             self._copied.clear()
             return
+        if self._skip and 0 < self._skip.lsn <= lsn:
+            self._end_skip()
         self._transaction = lsn, micros, xid
         self._ledger.micros = micros
         self._unwritten_begin = _FRAMED_TRANSACTION + fmt.TRANSACTION.pack(fmt.BEGIN, lsn, micros, xid)
+
+    def _end_skip(self) -> None:
+        self._skip = None
+        self._ledger.set_registration(replace(self._ledger.registration, skip=None))
 
     def _write_begin(self) -> None:
         """Put off until the first record, so that a transaction with nothing for us leaves no trace."""
@@ -166,6 +178,10 @@ class Capture:
         self.in_transaction = False
         if self._is_duplicate:
             return None
+        if self._skip:
+            if not self._has_reached_token:
+                return None
+            self._end_skip()
         commit_lsn, end_lsn = COMMIT_FIELDS.unpack_from(message, XLOG_HEADER_BYTES + 1)
         lsn, micros, xid = self._transaction
         if commit_lsn != lsn:
@@ -193,6 +209,8 @@ class Capture:
         if relation_id == self._heartbeat_oid:
             self._heartbeat(row)
             return None
+        if self._skip:
+            return None
         if need := self._unreconciled(relation_id, message):
             return need
         if relation_id not in self._ledger.tables:
@@ -210,14 +228,14 @@ class Capture:
         return None
 
     def _truncate(self, message: bytes) -> NeedsCatalog | None:
-        relation_ids = pgoutput.decode_truncate(message[XLOG_HEADER_BYTES:])
+        relation_ids = () if self._skip else pgoutput.decode_truncate(message[XLOG_HEADER_BYTES:])
         for relation_id in relation_ids:
             if relation_id != self._heartbeat_oid and (need := self._unreconciled(relation_id, message)):
                 return need
         for relation_id in relation_ids:
             if table := self._ledger.tables.get(relation_id):
                 self._write([fmt.encode_truncate(relation_id, self._transaction[1])])
-                self._relations.truncated(table)
+                self._relations.truncated(table, self._transaction[2])
         return None
 
     def _write(self, records: list[bytes]) -> None:
@@ -236,6 +254,11 @@ class Capture:
             raise YbxError(Code.DISPLACED, f"a newer run of {self._group} has claimed the slot")
         if token and token.session == self._own.session:
             self._beat = token.beat
+        if self._skip and token:
+            # Only an LSN can lie in the future; then our own heartbeat, which is the present, ends the skip.
+            self._has_reached_token |= text == self._skip.token or bool(self._skip.lsn and self._beat)
+            if self._beat and not self._has_reached_token:
+                raise YbxError(Code.STREAM_UNUSABLE, "the stream never showed where to begin", NEW_SLOT)
 
     def _on_update(self, update: TableUpdate) -> None:
         """The next row is checked against a new layout, and so is the first one of a table gone live."""

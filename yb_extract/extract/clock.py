@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from yb_extract.errors import Code, YbxError
-from yb_extract.source.heartbeat import HeartbeatRow, Token
+from yb_extract.errors import Code, PassingFault, YbxError
+from yb_extract.source.heartbeat import HeartbeatRow, Token, require_published
 from yb_extract.source.server import Server
 
 T = TypeVar("T")
 _RENEW_CONNECTION_SECONDS = 10
+_OVERDUE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class _Appointment:
 
 
 class Clock:
-    def __init__(self, server: Server, row: HeartbeatRow, claimed: Token, interval_seconds: float) -> None:
+    def __init__(
+        self, server: Server, row: HeartbeatRow, claimed: Token, interval_seconds: float, publication: str
+    ) -> None:
+        self._publication = publication
         self._server = server
         self._row = row
         self._token = claimed
@@ -44,6 +48,8 @@ class Clock:
             async with self._writing:
                 await self._server.renew_control(_RENEW_CONNECTION_SECONDS)
                 await self._beat()
+                if self._timed and time.monotonic() - self._timed[1] > _OVERDUE_SECONDS:
+                    await require_published(self._server.control, self._publication)
 
     async def schedule(self, action: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Write a beat, and return once it has committed.
@@ -60,12 +66,18 @@ class Clock:
     async def at_next_beat(self, action: Callable[[], T]) -> T:
         return await (await self.schedule(at_once(action)))
 
+    @property
+    def arrived_token(self) -> Token:
+        return replace(self._token, beat=self.arrived_beat)
+
     async def arrive(self, beat: int, xid: int) -> None:
         self.arrived_beat, self.arrived_xid = beat, xid
         if self._timed and self._timed[0] <= beat:
             self.round_trip_seconds, self._timed = time.monotonic() - self._timed[1], None
         while self._appointments and self._appointments[0].beat <= beat:
             appointment = self._appointments.popleft()
+            if appointment.beat != beat:  # run here, a chunk's watermarks would enclose the wrong changes
+                raise PassingFault(Code.CONNECTION_LOST, "a heartbeat was missing from the stream")
             result = await appointment.action()
             if not appointment.outcome.done():
                 appointment.outcome.set_result(result)

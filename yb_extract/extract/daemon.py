@@ -10,9 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 
-from yb_extract.errors import Retry, YbxError
+from yb_extract.errors import Code, Retry, YbxError
 from yb_extract.extract import report
+from yb_extract.extract.dialogue import LoggedDialogue
 from yb_extract.extract.group import Group
+from yb_extract.extract.parts import Restart
+from yb_extract.extract.register import replace_slot
 from yb_extract.extract.session import Run, release_claim, run_session
 from yb_extract.service.status import Status, write_status
 
@@ -25,19 +28,39 @@ _STATUS_SECONDS = 0.5
 _STOP_GRACE_SECONDS = 1.5
 
 
+class _Backoff:
+    def __init__(self) -> None:
+        self._seconds = _FIRST_BACKOFF_SECONDS
+        self._unknown_errors = 0
+
+    def seconds_after(self, error: YbxError) -> float:
+        """Raises the error if it is not to be retried."""
+        self._unknown_errors += error.retry == Retry.A_FEW_TIMES
+        if error.retry == Retry.NEVER or self._unknown_errors > _MOST_UNKNOWN_ERRORS:
+            raise error
+        seconds, self._seconds = self._seconds, min(self._seconds * 2, _LONGEST_BACKOFF_SECONDS)
+        return seconds * random.uniform(0.75, 1)
+
+
 class Daemon:
-    def __init__(self, group: Group, on_status: Callable[[Status], None]) -> None:
+    def __init__(
+        self, group: Group, on_status: Callable[[Status], None], reread: Callable[[], Group] | None = None
+    ) -> None:
         self._group = group
         self._on_status = on_status
+        self._reread = reread
+        self._stop_requested = asyncio.Event()
         trail = str(group.settings.trail)
         self._status = Status(group.name, "STARTING", pid=os.getpid(), started_at=time.time(), trail=trail)
         self._fault: YbxError | None = None
+        self._may_recover = True
 
     async def run(self, *, take_over: bool, until_caught_up: bool) -> None:
         run = Run(self._group, take_over, until_caught_up, asyncio.Event())
         loop = asyncio.get_running_loop()
         for signal_number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(signal_number, run.stop_requested.set)
+            loop.add_signal_handler(signal_number, self._stop, run)
+        loop.add_signal_handler(signal.SIGHUP, self._take_new_settings, run)
         with self._group.locked():
             write_status(self._group.folder.status, self._snapshot(run))
             has_ended = asyncio.Event()
@@ -55,10 +78,28 @@ class Daemon:
                 has_ended.set()
                 await reporting
 
+    def _stop(self, run: Run) -> None:
+        self._stop_requested.set()
+        run.interrupted.set()
+
+    def _take_new_settings(self, run: Run) -> None:
+        """A mistake in the file must not stop a healthy Extract."""
+        try:
+            group = self._reread() if self._reread else run.group
+            old, new = run.group.settings, group.settings
+            if (new.trail, new.publications) != (old.trail, old.publications):
+                raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL and PUBLICATION cannot change while running")
+        except YbxError as error:
+            log.error("%s keeps its settings: %s", self._group.name, error)
+            return
+        log.info("%s has read its parameter file again", group.name)
+        run.group = self._group = group
+        run.interrupted.set()
+
     async def _run_until_stopped(self, run: Run) -> None:
         """A streaming session winds itself down. One that is stuck connecting is cut short."""
         sessions = asyncio.create_task(self._run_sessions(run))
-        stopping = asyncio.create_task(run.stop_requested.wait())
+        stopping = asyncio.create_task(self._stop_requested.wait())
         await asyncio.wait([sessions, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         await asyncio.wait([sessions], timeout=_STOP_GRACE_SECONDS)
@@ -67,28 +108,47 @@ class Daemon:
             await sessions
 
     async def _run_sessions(self, run: Run) -> None:
-        failures = unknown_errors = 0
-        while not run.stop_requested.is_set():
+        backoff = _Backoff()
+        while not self._stop_requested.is_set():
+            run.interrupted.clear()
             try:
-                return await run_session(run)
+                await self._run_or_recover(run)
+            except Restart:
+                continue
             except YbxError as error:
                 if run.engine and run.engine.has_made_progress:
-                    failures = unknown_errors = 0
-                unknown_errors += error.retry == Retry.A_FEW_TIMES
-                if error.retry == Retry.NEVER or unknown_errors > _MOST_UNKNOWN_ERRORS:
-                    raise
-                error.name_group(self._group.name)
-                self._snapshot(run)
-                self._fault, run.engine = error, None
-                pause = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures, 10), _LONGEST_BACKOFF_SECONDS)
-                pause *= random.uniform(0.75, 1)
-                log.warning("%s %s; trying again in %.1f s", error.code.label, error.message, pause)
-            failures += 1
-            run.host_turns += 1
-            self._status.reconnects += 1
-            with suppress(TimeoutError):
-                await asyncio.wait_for(run.stop_requested.wait(), pause)
-        return None
+                    backoff = _Backoff()
+                await self._pause(run, error, backoff.seconds_after(error))
+                continue
+            if not run.interrupted.is_set():
+                return
+
+    async def _run_or_recover(self, run: Run) -> None:
+        try:
+            await run_session(run)
+        except YbxError as error:
+            # A new slot that fails before its first heartbeat would only be followed by another.
+            self._may_recover |= bool(run.engine and run.engine.has_made_progress)
+            is_unusable = (
+                error.code in (Code.SLOT_MISSING, Code.STREAM_UNUSABLE) and error.retry == Retry.NEVER
+            )
+            if not (is_unusable and run.group.settings.autorecover and self._may_recover):
+                raise
+            log.warning("%s %s; AUTORECOVER makes a new slot", error.code.label, error.message)
+            run.engine = None
+            await replace_slot(run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
+            self._may_recover = False
+            raise Restart from error
+
+    async def _pause(self, run: Run, error: YbxError, seconds: float) -> None:
+        error.name_group(self._group.name)
+        self._snapshot(run)
+        self._fault, run.engine = error, None
+        run.host_turns += 1
+        self._status.reconnects += 1
+        log.warning("%s %s; trying again in %.1f s", error.code.label, error.message, seconds)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(run.interrupted.wait(), seconds)
 
     async def _report(self, run: Run, has_ended: asyncio.Event) -> None:
         while True:

@@ -1,6 +1,9 @@
 """How a command speaks to whoever ran it, without knowing about terminals."""
 
+import logging
 from typing import Protocol
+
+from yb_extract.errors import Code, YbxError
 
 
 class Dialogue(Protocol):
@@ -8,3 +11,13 @@ class Dialogue(Protocol):
 
     def confirm(self, consequence: str) -> None:
         """Returns only if the user agrees."""
+
+
+class LoggedDialogue:
+    """For the daemon, which has nobody to ask."""
+
+    def progress(self, text: str) -> None:
+        logging.getLogger(__name__).info("%s", text)
+
+    def confirm(self, consequence: str) -> None:
+        raise YbxError(Code.NOT_CONFIRMED, consequence, "run `yb-extract recover NAME`, which can ask")

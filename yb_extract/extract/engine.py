@@ -2,30 +2,32 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
-from yb_extract.errors import Code, Problems
-from yb_extract.extract import continuity, refresh
+from yb_extract.errors import Problems
+from yb_extract.extract import continuity, guard, refresh
 from yb_extract.extract.capture import Capture
 from yb_extract.extract.checks.survey import open_catalog
 from yb_extract.extract.clock import Clock, HeartbeatFailed
+from yb_extract.extract.desk import RequestDesk
 from yb_extract.extract.group import Group
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.load.job import LoadContext, Pace
 from yb_extract.extract.load.scheduler import Loader
+from yb_extract.extract.parts import Parts
 from yb_extract.extract.publisher import Publisher
 from yb_extract.extract.pump import Pump
 from yb_extract.extract.relations import RelationCache
+from yb_extract.extract.scope import Scope
 from yb_extract.extract.sink import Sink
 from yb_extract.extract.watcher import CatalogWatcher
-from yb_extract.service.requests import Reload
 from yb_extract.source import gflags, publications
+from yb_extract.source.gflags import ClusterFlags
 from yb_extract.source.heartbeat import HeartbeatRow, Token
 from yb_extract.source.server import Server
 from yb_extract.source.slots import Slot, read_slot
@@ -55,44 +57,35 @@ class Engine:
         token: Token,
         heartbeat_oid: int,
     ) -> None:
-        settings, dialect, selection = group.settings, server.dialect, group.settings.selection
+        settings, dialect = group.settings, server.dialect
+        self.scope = scope = Scope.of(settings, dialect, end.state)
+        self._beats = publications.heartbeat_publication(group.name)
         self._group = group
         self._end = end
         self.server = server
         self.stream = stream
         self.sink = sink
         self.ledger = ledger = Ledger(end.state.copy(), buffer)
-        self.clock = clock = Clock(server, HeartbeatRow(group.name), token, settings.heartbeat_seconds)
-        self.publisher = Publisher(ledger, dialect, selection)
-        self.catalog = catalog = open_catalog(settings, dialect)
-        self._relations = relations = RelationCache(
-            ledger, dialect, selection, self.publisher.why_unpublished
+        self.clock = clock = Clock(
+            server, HeartbeatRow(group.name), token, settings.heartbeat_seconds, self._beats
         )
+        self.publisher = Publisher(ledger, scope)
+        self.catalog = catalog = open_catalog(settings, scope)
+        self._relations = relations = RelationCache(ledger, scope, self.publisher.why_unpublished)
         self._capture = capture = Capture(ledger, relations, dialect, heartbeat_oid, token, group.name)
         self.pump = pump = Pump(stream, capture, relations, ledger, sink, clock)
         self.watcher = watcher = CatalogWatcher(server, catalog, ledger, relations, self.publisher, clock)
         self.load_obstacles: dict[int, str] = {}
         pace = Pace(settings.load_rows_per_second)
-        self.loader = Loader(
-            LoadContext(
-                settings,
-                server,
-                catalog,
-                ledger,
-                capture,
-                pump,
-                sink,
-                clock,
-                watcher,
-                pace,
-                self.load_obstacles,
-            )
+        parts = Parts(
+            settings, server, scope, catalog, ledger, capture, pump, sink, clock, watcher, self.publisher
         )
-        self._has_read_requests = False
+        self.loader = Loader(LoadContext(**vars(parts), pace=pace, waiting_for=self.load_obstacles))
+        self._desk = RequestDesk(parts, group.folder.requests)
 
     @property
     def has_made_progress(self) -> bool:
-        return self.sink.durable.commit_lsn > self._end.progress.commit_lsn
+        return self.sink.durable.commit_lsn != self._end.progress.commit_lsn
 
     @property
     def is_healthy(self) -> bool:
@@ -111,22 +104,27 @@ class Engine:
     async def start(self, slot: Slot) -> None:
         server, progress, registration = self.server, self._end.progress, self.ledger.registration
         self.publisher.clock_offset_seconds = await server.now_micros() / 1e6 - time.time()
-        self._relations.retire_unselected(await self.watcher.read())
+        self._relations.retire_unselected()
+        if server.dialect.has_gflags:
+            refresh.follow_flags(self.ledger, await self._read_flags(), self._group.settings.refresh_seconds)
+        guard.check_skipped_tables(
+            self.ledger.tables, await self.watcher.read(), self._desk.tables_to_reload()
+        )
         self.ledger.buffer.end_whole(progress)
         self._capture.expects_last_commit = server.dialect.resends_last_commit(progress, slot)
-        names = (*registration.publications, publications.heartbeat_publication(self._group.name))
+        names = (*registration.publications, self._beats)
         await self.stream.start(server, slot.slot_name, server.dialect.start_lsn(progress, slot), names)
 
-    async def run(self, stop_requested: asyncio.Event, *, until_caught_up: bool) -> None:
+    async def run(self, interrupted: asyncio.Event, *, until_caught_up: bool) -> None:
         settings = self._group.settings
-        goals = [self._stop_when(stop_requested), *([self._catch_up()] if until_caught_up else [])]
+        goals = [self._stop_when(interrupted), *([self._catch_up()] if until_caught_up else [])]
         await _until_first_ends(
             self.pump.run(self.watcher.look_up, self._check_slot),
             self.pump.send_status(),
             self.sink.run(),
             self.clock.run(),
             self.watcher.run(settings.heartbeat_seconds * _CATALOG_POLL_BEATS),
-            self._serve_requests(),
+            self._desk.run(),
             *([self._follow_flags()] if self.server.dialect.has_gflags else []),
             *(self.loader.work() for _ in range(settings.load_connections)),
             *goals,
@@ -141,13 +139,13 @@ class Engine:
             self.ledger.registration, self._end.progress, await self._read_slot(), self.server.dialect
         )
 
-    async def _stop_when(self, stop_requested: asyncio.Event) -> None:
-        await stop_requested.wait()
+    async def _stop_when(self, interrupted: asyncio.Event) -> None:
+        await interrupted.wait()
         await self._confirm_all()
 
     async def _catch_up(self) -> None:
         await self.watcher.has_caught_up.wait()
-        while not self._has_read_requests or any(
+        while not self._desk.has_served_backlog or any(
             self.loader.is_owed(table) or refresh.window_end_micros(table, self.ledger.registration)
             for table in self.ledger.tables.values()
         ):
@@ -168,42 +166,24 @@ class Engine:
                 while (slot := await self._read_slot()) and self.server.dialect.confirmed_lsn(slot) < sent:
                     await asyncio.sleep(_CAUGHT_UP_POLL_SECONDS / 4)
 
-    async def _serve_requests(self) -> None:
-        queue = self._group.folder.requests
-        await self.watcher.has_caught_up.wait()
-        while True:
-            for path, request in (await asyncio.to_thread(queue.pending)).items():
-                await self.pump.between_transactions(partial(self._reload, request))
-                await self.sink.flush()
-                queue.remove(path)
-            self._has_read_requests = True
-            await asyncio.sleep(_REQUEST_POLL_SECONDS)
-
-    def _reload(self, request: Reload) -> None:
-        by_name = {(table.layout.schema, table.layout.table): table for table in self.ledger.tables.values()}
-        for name in request.tables:
-            if table := by_name.get(name):
-                reason = table.reason or "reload requested"
-                self.ledger.record("note", replace(table, load_due="requested", reason=reason))
-            else:
-                label = Code.LOAD_FAILED.label
-                log.warning("%s cannot reload %s: it is no longer captured", label, display_name(*name))
+    async def _read_flags(self) -> ClusterFlags:
+        settings = self._group.settings
+        async with self.watcher.connected() as connection:
+            hosts = await gflags.read_hosts(connection)
+        flags = await gflags.read_flags(hosts, settings.tserver_http_port, settings.master_http_port)
+        if limits := flags.numbers(gflags.UNTRACKED_AFTER):
+            self.publisher.untracked_after_seconds = min(limits)
+        return flags
 
     async def _follow_flags(self) -> None:
-        settings = self._group.settings
+        declared_seconds = self._group.settings.refresh_seconds
         while True:
-            async with self.watcher.connected() as connection:
-                hosts = await gflags.read_hosts(connection)
-            flags = await gflags.read_flags(hosts, settings.tserver_http_port, settings.master_http_port)
-            if limits := flags.numbers(gflags.UNTRACKED_AFTER):
-                self.publisher.untracked_after_seconds = min(limits)
-            await self.clock.at_next_beat(
-                partial(refresh.follow_flags, self.ledger, flags, settings.refresh_seconds)
-            )
-            self.pump.knows_refresh_interval = True
             # Often enough that no interval can come into force and go again unseen.
-            await asyncio.sleep(
-                min(_FLAG_POLL_SECONDS, (self.ledger.registration.refresh_seconds or 900) / 2)
+            interval_seconds = self.ledger.registration.refresh_seconds or math.inf
+            await asyncio.sleep(min(_FLAG_POLL_SECONDS, interval_seconds / 2))
+            flags = await self._read_flags()
+            await self.pump.between_transactions(
+                partial(refresh.follow_flags, self.ledger, flags, declared_seconds)
             )
 
 

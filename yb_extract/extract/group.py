@@ -1,6 +1,7 @@
 """An Extract's settings together with its places on disk."""
 
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,10 @@ from yb_extract.source.connection import Address
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import TrailEnd, find_end
+from yb_extract.trail.state import Registration
 from yb_extract.trail.writer import TrailWriter
+
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,24 @@ class Group:
         with TrailWriter(end, self.settings.trail_file_bytes) as writer:
             writer.write(buffer.take())
             writer.checkpoint()
+
+    def registered_trail(self) -> tuple[TrailEnd, Registration]:
+        end = self.find_trail_end()
+        if end is None or end.state.registration is None:
+            raise self.not_registered()
+        return end, end.state.registration
+
+    @property
+    def is_running(self) -> bool:
+        return lock.holder(self.folder.lock) is not None
+
+    def wait_until_served(self, request: Path) -> bool:
+        """False if the Extract is not running, or stops first."""
+        while request.exists():
+            if not self.is_running:
+                return not request.exists()
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def not_registered(self) -> YbxError:
         message = f"{self.name} is not registered for trail {self.settings.trail}"

@@ -29,7 +29,7 @@ async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
     problems: list[YbxError] = []
     facts = end = None
     # A running Extract moves its trail and slot under our feet, and has proven them itself.
-    is_running = lock.holder(group.folder.lock) is not None
+    is_running = group.is_running
     try:
         end = group.find_trail_end()
     except YbxError as problem:
@@ -72,7 +72,7 @@ def status_of(home: Home, name: str, *, must_load: bool = True) -> Status:
     return status
 
 
-def request_reload(home: Home, group: str, texts: list[str]) -> list[str]:
+def request_reload(home: Home, group: str, texts: list[str], *, afresh: bool = False) -> list[str]:
     """Returns the names of the tables whose load was queued."""
     current = status_of(home, group)
     if current.slot is None:
@@ -83,13 +83,11 @@ def request_reload(home: Home, group: str, texts: list[str]) -> list[str]:
     parents = {(t.schema, t.table): t.partition_of for t in current.tables}
     chosen: dict[tuple[str, str], None] = {}
     for text in texts:
-        pattern = TablePattern.parse(text)
-        if pattern is None:
-            raise YbxError(Code.USAGE, f"{text!r} is not a name of the form schema.table")
+        pattern = TablePattern.from_argument(text)
         matches = [name for name in captured if any(map(pattern.matches, (name, *parents[name])))]
         if not matches:
             message = f"{current.group} captures no table that matches {pattern}"
             raise YbxError(Code.USAGE, message, "`yb-extract info NAME` lists its tables")
         chosen |= dict.fromkeys(matches)
-    StateFolder(home.state_folder(group)).requests.submit(Reload(tuple(chosen)))
+    StateFolder(home.state_folder(group)).requests.submit(Reload(tuple(chosen), afresh))
     return [display_name(*name) for name in chosen]

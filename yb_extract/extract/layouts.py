@@ -7,7 +7,7 @@ from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.dialect import Dialect
 from yb_extract.source.pgoutput import Relation
 from yb_extract.trail.layout import Column, Layout
-from yb_extract.trail.state import Fingerprint, Table, TableState
+from yb_extract.trail.state import Table, TableState
 
 REWRITTEN = "it was rewritten or truncated without its rows being streamed"
 AMBIGUOUS = "several DDL statements leave it open which column is which"
@@ -27,7 +27,7 @@ def wire_layout(
     attnums: list[int | None] = [None] * len(wire.columns)
     if known and ahead and is_trusted:
         attnums = [*(columns.number_columns(known.layout, known.last_attnum, len(attnums), ahead) or attnums)]
-    elif columns.shape(before) == columns.shape(wire.columns):
+    elif is_trusted and columns.shape(before) == columns.shape(wire.columns):
         attnums = [column.attnum for column in before]
     later = catalog_layout(ahead) if ahead else None
     named = columns.from_wire(wire.columns, attnums, before, later.columns if later else ())
@@ -83,10 +83,11 @@ def layout_doubt(known: Table, layout: Layout) -> str | None:
     return columns.unexplained_values(known.layout, known.last_attnum, layout)
 
 
-def catalog_doubt(known: Table, layout: Layout, now: Fingerprint, dialect: Dialect) -> str | None:
+def catalog_doubt(known: Table, layout: Layout, entry: CatalogTable, dialect: Dialect) -> str | None:
     """Asked where the stream has caught up with the catalog, so that nothing is left to explain a change."""
-    was = known.fingerprint
-    if was.storage is None and was.column_versions != now.column_versions:
+    was, now = known.fingerprint, entry.fingerprint
+    is_only_truncated = (str(was.truncated_by), was.column_versions) == (entry.version, now.column_versions)
+    if was.storage is None and not is_only_truncated:
         return "it was truncated and altered, which may hide a rewrite"
     if was.storage not in (None, now.storage):
         return REWRITTEN

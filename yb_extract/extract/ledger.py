@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable
-from typing import Literal
 
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.state import (
+    Choices,
+    LoadDue,
     LoadProgress,
     Registration,
     RegistrationUpdate,
+    StateUpdate,
     Table,
     TableOp,
     TableState,
@@ -41,14 +43,22 @@ class Ledger:
         return self._state.registration
 
     def set_registration(self, registration: Registration | None) -> None:
-        update = RegistrationUpdate(registration)
+        self._update(RegistrationUpdate(registration))
+
+    @property
+    def choices(self) -> Choices:
+        return self._state.choices
+
+    def set_choices(self, choices: Choices) -> None:
+        self._update(choices)
+
+    def _update(self, update: StateUpdate) -> None:
         self._state.apply(update)
         self.buffer.update(update)
 
     def record(self, op: TableOp, table: Table) -> Table:
         update = TableUpdate(op, table, self.micros)
-        self._state.apply(update)
-        self.buffer.update(update)
+        self._update(update)
         for listener in self.listeners:
             listener(update)
         return table
@@ -58,7 +68,7 @@ class Ledger:
         table: Table,
         reason: str,
         state: TableState = TableState.STALE,
-        load_due: Literal["", "automatic", "requested"] = "automatic",
+        load_due: LoadDue = "automatic",
     ) -> Table:
         """Say that changes were missed. A load that somebody asked for stays due."""
         log.warning("%s %s is %s: %s", Code.TABLE_STALE.label, table.layout.name, state, reason)

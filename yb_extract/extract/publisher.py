@@ -1,19 +1,19 @@
 """Keeps our own publication in step with the parameter file, and says what a DBA must do where we cannot."""
 
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from yb_extract.errors import Code
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.ledger import Ledger
-from yb_extract.params.names import Selection
+from yb_extract.extract.scope import Scope
 from yb_extract.source import publications
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.connection import Connection
-from yb_extract.source.dialect import Dialect
-from yb_extract.source.faults import NEW_SLOT, ServerError
-from yb_extract.source.publications import Name
+from yb_extract.source.faults import ServerError
+from yb_extract.trail.state import Name
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +21,12 @@ _DEFAULT_UNTRACKED_SECONDS = 4 * 3600
 _UNTRACKED_MARGIN = 0.9
 
 
-def tables_to_add(
-    catalog: Iterable[CatalogTable], selection: Selection, dialect: Dialect, plugin: str
-) -> list[CatalogTable]:
-    return [
-        table
-        for table in catalog
-        if selection.wants(table.lineage) and not table.is_published and not obstacle(table, dialect, plugin)
-    ]
+def tables_to_add(catalog: Iterable[CatalogTable], scope: Scope) -> list[CatalogTable]:
+    return [table for table in catalog if not table.is_published and scope.captures(table)]
 
 
-def tables_to_drop(catalog: Iterable[CatalogTable], selection: Selection) -> list[CatalogTable]:
-    return [table for table in catalog if table.is_listed and not selection.wants(table.lineage)]
+def tables_to_drop(catalog: Iterable[CatalogTable], scope: Scope, publication: str) -> list[CatalogTable]:
+    return [t for t in catalog if publication in t.listed_in and not scope.selection.wants(t.lineage)]
 
 
 def publish_by_hand(table: CatalogTable, publication: str) -> str:
@@ -41,41 +35,50 @@ def publish_by_hand(table: CatalogTable, publication: str) -> str:
 
 
 class Publisher:
-    def __init__(self, ledger: Ledger, dialect: Dialect, selection: Selection) -> None:
+    def __init__(self, ledger: Ledger, scope: Scope) -> None:
         self._ledger = ledger
-        self._dialect = dialect
-        self._selection = selection
+        self._scope = scope
         self._publication = ledger.registration.publications[0]
         self._refusals: dict[int, str] = {}
         self.untracked_after_seconds: float = _DEFAULT_UNTRACKED_SECONDS
         self.clock_offset_seconds = 0.0
 
     def why_unpublished(self, table: CatalogTable) -> str:
-        if found := obstacle(table, self._dialect, self._ledger.registration.slot.plugin):
+        if found := self._scope.obstacle(table):
             return str(found)
-        if self._is_untracked(table):
-            return f"YugabyteDB has stopped tracking it, and publishing it would break the stream; {NEW_SLOT}"
+        if self.is_untracked(table):
+            command = f"yb-extract table add {self._scope.group} {shlex.quote(table.display_name)} --now"
+            return f"YugabyteDB has stopped tracking it, so it can only join a new slot; run `{command}`"
         by_hand = publish_by_hand(table, self._publication)
         refusal = self._refusals.get(table.relation_id)
         return f"{refusal}, so {by_hand}" if refusal else by_hand
 
     async def sync(self, connection: Connection, catalog: dict[int, CatalogTable]) -> bool:
-        """True if the publication changed."""
-        registration = self._ledger.registration
-        if not registration.owns_publication:
-            return False
-        wanted = tables_to_add(catalog.values(), self._selection, self._dialect, registration.slot.plugin)
-        adding = [table for table in wanted if table.is_owned and not self._is_untracked(table)]
-        dropping = tables_to_drop(catalog.values(), self._selection)
-        earlier_refusals, self._refusals = self._refusals, {}
-        added = await self._alter(connection, publications.add_tables_sql, adding, earlier_refusals)
-        dropped = await self._alter(connection, publications.drop_tables_sql, dropping, earlier_refusals)
-        return added or dropped
+        """True if our own publication changed. A DBA's is left alone."""
+        return self._ledger.registration.owns_publication and await self.alter(
+            connection, [*catalog.values()]
+        )
+
+    async def alter(self, connection: Connection, tables: list[CatalogTable]) -> bool:
+        """Publish those of `tables` that are wanted, and unpublish the others. True if anything changed."""
+        adding = [t for t in tables_to_add(tables, self._scope) if t.is_owned and not self.is_untracked(t)]
+        earlier, self._refusals = self._refusals, {}
+        changes = [
+            await self._alter(
+                connection, partial(publications.add_tables_sql, self._publication), adding, earlier
+            )
+        ]
+        for name in self._ledger.registration.publications:
+            dropping = tables_to_drop(tables, self._scope, name)
+            changes.append(
+                await self._alter(connection, partial(publications.drop_tables_sql, name), dropping, earlier)
+            )
+        return any(changes)
 
     async def _alter(
         self,
         connection: Connection,
-        statement: Callable[[str, list[Name]], str],
+        statement: Callable[[list[Name]], str],
         tables: list[CatalogTable],
         earlier_refusals: dict[int, str],
     ) -> bool:
@@ -83,7 +86,7 @@ class Publisher:
         if not tables:
             return False
         try:
-            await connection.query(statement(self._publication, [table.name for table in tables]))
+            await connection.query(statement([table.name for table in tables]))
         except ServerError as error:
             if len(tables) > 1:
                 halves = tables[: len(tables) // 2], tables[len(tables) // 2 :]
@@ -98,7 +101,7 @@ class Publisher:
             return False
         return True
 
-    def _is_untracked(self, table: CatalogTable) -> bool:
+    def is_untracked(self, table: CatalogTable) -> bool:
         """It must be polled, which takes a refresh, before the slot reaches the age at which it gives up."""
         registration = self._ledger.registration
         if table.relation_id not in registration.untracked_at_risk:

@@ -44,8 +44,6 @@ class Pump:
         self._is_at_beat = False
         self._position_recorded_at = 0.0
         self.confirmed_lsn = 0
-        self.knows_refresh_interval = False
-        """The interval may have been raised while we were away, so no window closes before it is read."""
         sink.on_durable = self._status_due.set
 
     async def run(self, look_up: LookUp, check_slot: Callable[[], Awaitable[object]]) -> None:
@@ -98,8 +96,7 @@ class Pump:
     async def _at_beat(self, arrived: BeatArrived) -> None:
         self._is_at_beat = True
         await self._clock.arrive(arrived.beat, arrived.xid)
-        if self.knows_refresh_interval:
-            refresh.close_windows(self._ledger)
+        refresh.close_windows(self._ledger)
         self._is_at_beat = False
         self._end_whole()
         await self._sink.wait_for_room()

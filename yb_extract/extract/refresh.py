@@ -46,11 +46,15 @@ def follow_flags(ledger: Ledger, flags: ClusterFlags, declared_seconds: float | 
             ledger.record("note", replace(table, published_micros=ledger.micros))
 
 
+def past_refresh_micros(changed_micros: int, registration: Registration) -> int:
+    """A publication that changed at time A has been read again for every commit after A + interval."""
+    return changed_micros + round(((registration.refresh_seconds or 0) + _MARGIN_SECONDS) * 1e6)
+
+
 def window_end_micros(table: Table, registration: Registration) -> int | None:
-    """A table that was in the publication at time A is streamed for every commit after A + interval."""
     if table.published_micros is None or not registration.admits_new_tables:
         return None
-    return table.published_micros + round(((registration.refresh_seconds or 0) + _MARGIN_SECONDS) * 1e6)
+    return past_refresh_micros(table.published_micros, registration)
 
 
 def close_windows(ledger: Ledger) -> None:

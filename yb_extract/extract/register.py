@@ -9,31 +9,29 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from yb_extract.errors import Code, YbxError
-from yb_extract.extract import checks, continuity, refresh
+from yb_extract.errors import YbxError
+from yb_extract.extract import checks, continuity
 from yb_extract.extract.attachment import verify_attachment
 from yb_extract.extract.checks import Finding, Survey
-from yb_extract.extract.checks.survey import open_catalog
 from yb_extract.extract.dialogue import Dialogue
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.group import Group
 from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.own_slots import drop_own_slots, make_slot
 from yb_extract.extract.publisher import publish_by_hand, tables_to_add, tables_to_drop
 from yb_extract.extract.relations import RelationCache
-from yb_extract.extract.unregister import drop_slot
 from yb_extract.source import heartbeat, publications, slots, sql
 from yb_extract.source.catalog import CatalogTable
+from yb_extract.source.chunks import read_size
 from yb_extract.source.heartbeat import HeartbeatRow
 from yb_extract.source.server import Server, reach
+from yb_extract.source.stream import end_stale_walsenders
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.format import FileHeader
 from yb_extract.trail.recovery import TrailEnd
-from yb_extract.trail.state import Progress, Registration, Table, TrailState
+from yb_extract.trail.state import LoadDue, Progress, Table, TrailState
 from yb_extract.trail.writer import create_trail, new_trail_id
 
 _NEW_SLOT = "changes between the old slot and the new one were not captured"
-# Making a slot waits for every open transaction on the server.
-_SLOT_PATIENCE_SECONDS = 24 * 3600
 
 
 @dataclass
@@ -67,11 +65,10 @@ def setup_statements(facts: Survey, *, for_dba: bool) -> list[str]:
             statements.append(publications.create_sql(name) + members)
             statements += [f"ALTER PUBLICATION {sql.name(name)} OWNER TO {role}"] if for_dba else []
     if facts.owns_publication:
-        selection = facts.settings.selection
-        adding = tables_to_add(facts.catalog.values(), selection, facts.dialect, facts.plugin)
+        adding = tables_to_add(facts.catalog.values(), facts.scope)
         if names := [table.name for table in adding if table.is_owned or for_dba]:
             statements.append(publications.add_tables_sql(own, names))
-        if names := [table.name for table in tables_to_drop(facts.catalog.values(), selection)]:
+        if names := [table.name for table in tables_to_drop(facts.catalog.values(), facts.scope, own)]:
             statements.append(publications.drop_tables_sql(own, names))
     return statements
 
@@ -93,47 +90,78 @@ async def register(group: Group, dialogue: Dialogue) -> Registered:
             checks.require_no_errors(findings)
             if state.registration:
                 return Registered(facts.slot_name, False, list(state.tables.values()), findings)
-            tables = await _register_anew(group, server, facts, end, dialogue)
+            tables = await register_anew(group, server, facts, end, dialogue)
             return Registered(facts.slot_name, True, tables, findings)
 
 
-async def _register_anew(
-    group: Group, server: Server, facts: Survey, end: TrailEnd | None, dialogue: Dialogue
+async def replace_slot(
+    group: Group, dialogue: Dialogue, load_due: LoadDue, *, because: YbxError, unasked: bool = False
+) -> None:
+    """Give up an unusable stream. The caller holds the group's lock."""
+    end = group.find_trail_end()
+    if end is None:
+        raise group.not_registered()
+    async with reach(group.address) as server:
+        if owner := await HeartbeatRow(group.name).read(server.control):
+            continuity.check_run(owner, group.place, None, take_over=False)
+        elif unasked:  # somebody has unregistered us
+            raise because
+        facts = await checks.survey(server, group.settings, replace(end.state, registration=None))
+        checks.require_no_errors(checks.findings(facts))
+        if not unasked:
+            await _ask_to_give_up(server, facts, dialogue, because, loads=bool(load_due))
+        await end_stale_walsenders(server.control)
+        await register_anew(group, server, facts, end, dialogue, load_due)
+
+
+async def _ask_to_give_up(
+    server: Server, facts: Survey, dialogue: Dialogue, because: YbxError, *, loads: bool
+) -> None:
+    tables = [table for table in facts.selected if facts.scope.captures(table)]
+    sizes = await read_size(server.control, [table.relation_id for table in tables])
+    dialogue.progress(f"{because.code.label} {because.message}")
+    then = "loaded again" if loads else "left stale"
+    dialogue.progress(f"The slot will be replaced. These tables get a gap, and are {then}:")
+    for table in tables:
+        size = sizes.get(table.relation_id)
+        dialogue.progress(f"  {table.display_name}  {(size.bytes if size else 0) / 2**20:,.1f} MB")
+    dialogue.confirm("Changes inside the gap survive only as their final state.")
+
+
+async def register_anew(
+    group: Group,
+    server: Server,
+    facts: Survey,
+    end: TrailEnd | None,
+    dialogue: Dialogue,
+    load_due: LoadDue = "automatic",
 ) -> list[Table]:
+    """`facts` must be those of an Extract that is not registered."""
     row, connection = HeartbeatRow(group.name), server.control
     owner = await row.read(connection)
     if owner:
         continuity.check_trail(owner, end.header.trail_id if end else "", group.name)
     _ask_about_other_readers(facts, dialogue)
     end = end or _create_trail(group)
+    if (beats := publications.heartbeat_publication(group.name)) in facts.publications:
+        try:
+            await heartbeat.require_published(connection, beats)
+        except YbxError:  # somebody has changed it, so it is made afresh
+            await connection.query(publications.drop_sql(beats))
+            del facts.publications[beats]
     for statement in setup_statements(facts, for_dba=False):
         await connection.query(statement)
     if not owner:
         await connection.query(row.insert_sql(end.header.trail_id))
-    await drop_slot(server, facts.slot_name, dialogue)
+    await drop_own_slots(server, group.name, dialogue.progress)
 
-    # Read before the slot is made, so that the stream can only be ahead of these layouts.
-    catalog = open_catalog(group.settings, server.dialect)
-    tables = await catalog.read(connection)
-    created_micros = await server.now_micros()
-    slot = await _create_slot(server, facts, dialogue)
-    is_periodic = not refresh.applies_changes_at_commit(server.dialect, facts.flags)
-    published = {id for id, table in tables.items() if table.is_published}
-    existing = set(catalog.listing.lineages) if server.dialect.stops_tracking_tables else set()
-    registration = Registration(
-        source=server.identity,
-        slot=slot.identity,
-        publications=facts.publication_names,
-        owns_publication=facts.owns_publication,
-        created_micros=created_micros,
-        refresh_seconds=0 if is_periodic else None,
-        untracked_at_risk=tuple(sorted(existing - published)),
-    )
-    buffer = TrailBuffer(Progress(server.dialect.confirmed_lsn(slot), 0, created_micros))
-    ledger = Ledger(end.state.copy(), buffer)
-    ledger.set_registration(refresh.with_flags(registration, facts.flags, group.settings.refresh_seconds))
-    _enter_tables(ledger, facts, tables, is_first=end.header.slot is None)
-    group.append(end, buffer)
+    dialogue.progress(f"creating slot {facts.slot_name}; the server first waits for open transactions to end")
+    made = await make_slot(server, group.settings, facts.scope, facts.slot_name)
+    ledger = Ledger(end.state.copy(), TrailBuffer(made.start))
+    ledger.set_registration(made.registration)
+    # A trail that has never had a slot has no position either.
+    _enter_tables(ledger, facts, made.tables, None if end.progress == Progress() else load_due)
+    group.append(end, ledger.buffer)
     return list(ledger.tables.values())
 
 
@@ -159,28 +187,14 @@ def _create_trail(group: Group) -> TrailEnd:
     return end
 
 
-async def _create_slot(server: Server, facts: Survey, dialogue: Dialogue) -> slots.Slot:
-    dialogue.progress(f"creating slot {facts.slot_name}; the server first waits for open transactions to end")
-    with await server.connect("register", replication=True) as connection:
-        connection.timeout_seconds = _SLOT_PATIENCE_SECONDS
-        await connection.query(
-            server.dialect.create_slot(facts.slot_name, facts.plugin, facts.settings.lsn_type)
-        )
-    slot = await slots.read_slot(server.control, facts.slot_name)
-    if slot is None:
-        raise YbxError(Code.SLOT_MISSING, f"slot {facts.slot_name} was dropped as soon as it was made")
-    return slot
-
-
-def _enter_tables(ledger: Ledger, facts: Survey, catalog: dict[int, CatalogTable], *, is_first: bool) -> None:
-    settings, selection = facts.settings, facts.settings.selection
+def _enter_tables(
+    ledger: Ledger, facts: Survey, catalog: dict[int, CatalogTable], after_gap: LoadDue | None
+) -> None:
+    """`after_gap` is None for a trail's first slot."""
+    settings = facts.settings
     why_unpublished = partial(publish_by_hand, publication=facts.publication_names[0])
-    relations = RelationCache(ledger, facts.dialect, selection, why_unpublished)
-    capturable = [
-        entry
-        for entry in catalog.values()
-        if selection.wants(entry.lineage) and not obstacle(entry, facts.dialect, facts.plugin)
-    ]
+    relations = RelationCache(ledger, facts.scope, why_unpublished)
+    capturable = [entry for entry in catalog.values() if facts.scope.captures(entry)]
     # Relation ids mean nothing across slots, since the server may be another one: names carry over.
     earlier = {table.layout.name: table for table in ledger.tables.values()}
     returning = {entry.display_name for entry in capturable}
@@ -195,7 +209,7 @@ def _enter_tables(ledger: Ledger, facts: Survey, catalog: dict[int, CatalogTable
         table = replace(table, load_due="requested") if settings.initial_load else table
         if not entry.is_published:
             relations.admit(table, entry, "")
-        elif not is_first:
-            ledger.gap(table, _NEW_SLOT)
+        elif after_gap is not None:
+            ledger.gap(table, _NEW_SLOT, load_due=after_gap)
         elif settings.initial_load:
             ledger.begin_load(replace(table, reason="initial load"))

@@ -10,32 +10,25 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from yb_extract.extract import layouts
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.ledger import Ledger
-from yb_extract.params.names import Selection
+from yb_extract.extract.scope import Scope
 from yb_extract.source.catalog import CatalogTable
-from yb_extract.source.dialect import Dialect
 from yb_extract.source.pgoutput import Relation
 from yb_extract.trail.layout import Layout
 from yb_extract.trail.state import Fingerprint, Table, TableState
 
 log = logging.getLogger(__name__)
 
-NOT_SELECTED = "it no longer matches the parameter file"
+NOT_SELECTED = "it is no longer among the tables to capture"
 _JOINED = "it joined the capture after it could have got rows"
 
 
 class RelationCache:
-    def __init__(
-        self,
-        ledger: Ledger,
-        dialect: Dialect,
-        selection: Selection,
-        why_unpublished: Callable[[CatalogTable], str],
-    ) -> None:
+    def __init__(self, ledger: Ledger, scope: Scope, why_unpublished: Callable[[CatalogTable], str]) -> None:
         self._ledger = ledger
-        self._dialect = dialect
-        self._selection = selection
+        self._scope = scope
+        self._dialect = scope.dialect
+        self._selection = scope.selection
         self._why_unpublished = why_unpublished
         self.announced: dict[int, Relation] = {}
         self._moved_by_stream: set[int] = set()
@@ -63,8 +56,8 @@ class RelationCache:
                 doubt = doubt or (layouts.REWRITTEN if ahead.fingerprint.storage != storage else None)
             last_attnum = max([known.last_attnum, *(column.attnum or 0 for column in layout.columns)])
             self._change(known, replace(known, layout=layout, last_attnum=last_attnum), doubt)
-        elif self._selection.wants(lineage) and not (ahead and self._has_obstacle(ahead)):
-            table = self._introduce(Table(wire.relation_id, found, 0, Fingerprint()))
+        elif self._selection.wants(lineage) and not (ahead and self._scope.obstacle(ahead)):
+            table = self._introduce(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]))
             self._ledger.gap(table, _JOINED, TableState.WAITING)
         table_now = self._ledger.tables.get(wire.relation_id)
         if table_now and wire.replica_identity == "n" and not self._dialect.refuses_updates_without_identity:
@@ -73,17 +66,16 @@ class RelationCache:
         if self._ledger.tables.get(wire.relation_id) is not known:
             self._moved_by_stream.add(wire.relation_id)
 
-    def truncated(self, table: Table) -> None:
-        """The stream has explained the table's new storage, whatever it turns out to be."""
+    def truncated(self, table: Table, xid: int) -> None:
+        """The stream has explained the storage that this transaction gave the table, whichever that is."""
         self._moved_by_stream.add(table.relation_id)
-        if table.fingerprint.storage is not None:
-            self._ledger.record("note", replace(table, fingerprint=replace(table.fingerprint, storage=None)))
+        fingerprint = replace(table.fingerprint, storage=None, truncated_by=xid)
+        self._ledger.record("note", replace(table, fingerprint=fingerprint))
 
-    def retire_unselected(self, catalog: dict[int, CatalogTable]) -> None:
+    def retire_unselected(self) -> None:
         """An edit of the parameter file holds for the backlog too."""
         for table in list(self._ledger.tables.values()):
-            entry = catalog.get(table.relation_id)
-            if entry and entry.display_name == table.layout.name and not self._selection.wants(entry.lineage):
+            if not self._selection.wants((table.name, *table.partition_of)):
                 self._ledger.retire(table, NOT_SELECTED)
 
     def observe(self, catalog: dict[int, CatalogTable]) -> bool:
@@ -100,12 +92,14 @@ class RelationCache:
                 self._ledger.retire(
                     table, f"it was renamed to {entry.display_name}" if renamed else NOT_SELECTED
                 )
+            elif (found := self._scope.obstacle(entry)) and found.loses_changes:
+                self._ledger.retire(table, found.reason)
         for entry in catalog.values():
             if entry.relation_id in self._moved_by_stream or not self._selection.wants(entry.lineage):
                 continue
             if known := self._ledger.tables.get(entry.relation_id):
                 self._observe_known(known, entry)
-            elif not self._has_obstacle(entry):
+            elif not self._scope.obstacle(entry):
                 self.admit(self.introduce(entry), entry, _JOINED)
         return not self._moved_by_stream
 
@@ -134,7 +128,7 @@ class RelationCache:
             found = replace(found, replica_identity=known.layout.replica_identity)
         layout = layouts.successor(known.layout, found, entry)
         is_new = not known.last_attnum
-        doubt = None if is_new else layouts.catalog_doubt(known, layout, entry.fingerprint, self._dialect)
+        doubt = None if is_new else layouts.catalog_doubt(known, layout, entry, self._dialect)
         table = self._change(
             known,
             replace(
@@ -143,6 +137,7 @@ class RelationCache:
                 last_attnum=entry.last_attnum,
                 fingerprint=entry.fingerprint,
                 partition_of=entry.lineage[1:],
+                skipped_micros=None,
             ),
             layouts.layout_doubt(known, layout) or doubt,
         )
@@ -180,6 +175,3 @@ class RelationCache:
                 self._moved_by_stream.add(other.relation_id)
                 return other.layout.number
         return 0
-
-    def _has_obstacle(self, entry: CatalogTable) -> bool:
-        return obstacle(entry, self._dialect, self._ledger.registration.slot.plugin) is not None

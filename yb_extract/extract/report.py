@@ -3,7 +3,6 @@
 import time
 
 from yb_extract.extract import refresh
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.engine import Engine
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.service.status import Status, TableStatus
@@ -42,10 +41,9 @@ def describe_engine(status: Status, engine: Engine, settings: ExtractSettings) -
             shown.reason = f"{failure.message}; {failure.fix}"
         elif detail:
             shown.reason = f"{shown.reason}; {detail}" if shown.reason else detail
-    selection, plugin = settings.selection, engine.ledger.registration.slot.plugin
     for entry in engine.watcher.reading.tables.values():
-        if entry.relation_id not in state.tables and selection.wants(entry.lineage):
-            found = obstacle(entry, engine.server.dialect, plugin)
+        if entry.relation_id not in state.tables and engine.scope.selection.wants(entry.lineage):
+            found = engine.scope.obstacle(entry)
             shown_state = TableState.NOT_CAPTURED if found else TableState.WAITING
             status.tables.append(TableStatus(*entry.name, shown_state, str(found or "it is about to join")))
 

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from yb_extract.errors import Code, PassingFault, YbxError
-from yb_extract.extract import attachment, checks, continuity
+from yb_extract.extract import attachment, checks, continuity, schema
 from yb_extract.extract.diagnosis import explain_dropped_table
 from yb_extract.extract.engine import Engine
 from yb_extract.extract.group import Group
@@ -36,7 +36,8 @@ class Run:
     group: Group
     take_over: bool
     until_caught_up: bool
-    stop_requested: asyncio.Event
+    interrupted: asyncio.Event
+    """Ends the session at a safe point, to stop or to take new settings."""
     claim: int | None = None
     has_passed_checks: bool = False
     host_turns: int = 0
@@ -46,12 +47,10 @@ class Run:
 
 
 async def run_session(run: Run) -> None:
-    """Returns when the Extract is told to stop or has caught up, and raises in every other case."""
+    """Returns when the Extract is interrupted or has caught up, and raises in every other case."""
     group = run.group
-    run.recovered = end = await asyncio.to_thread(group.find_trail_end)
-    if end is None or end.state.registration is None:
-        raise group.not_registered()
-    registration = end.state.registration
+    end, registration = await asyncio.to_thread(group.registered_trail)
+    run.recovered = end
     async with AsyncExitStack() as closed_last, AsyncExitStack() as connections:
         server = await connections.enter_async_context(reach(group.address.rotated(run.host_turns)))
         owner = await _verify(run, server, end, registration)
@@ -81,7 +80,7 @@ async def run_session(run: Run) -> None:
                 server.control.node,
                 format_lsn(end.progress.resume_lsn),
             )
-            await engine.run(run.stop_requested, until_caught_up=run.until_caught_up)
+            await engine.run(run.interrupted, until_caught_up=run.until_caught_up)
         except YbxError as error:
             if faults.is_about_dropped_table(error):
                 raise await explain_dropped_table(error, server, engine.table_names()) from error
@@ -89,12 +88,17 @@ async def run_session(run: Run) -> None:
 
 
 async def _verify(run: Run, server: Server, end: TrailEnd, registration: Registration) -> Owner:
-    owner = await attachment.verify_owner(server, end, registration)
-    if owner:
-        continuity.check_run(owner, run.group.place, run.claim, take_over=run.take_over)
-    await attachment.verify_slot(server, end, registration)
-    if not owner:
-        raise attachment.heartbeat_row_gone(run.group.name)
+    try:
+        found = await attachment.verify_owner(server, end, registration)
+        if found:
+            continuity.check_run(found, run.group.place, run.claim, take_over=run.take_over)
+        await attachment.verify_slot(server, end, registration)
+    except YbxError as error:
+        if error.code in (Code.SLOT_MOVED, Code.OTHER_SERVER):
+            drifts = await schema.read_drifts(server, run.group.settings, end.state)
+            error.message += "".join(f"; also, {drift}" for drift in drifts[:3])
+        raise
+    owner = await attachment.verify_heartbeat(server, run.group.name, found)
     if not run.has_passed_checks:
         findings = checks.findings(await checks.survey(server, run.group.settings, end.state))
         checks.require_no_errors(findings)

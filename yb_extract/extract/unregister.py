@@ -1,7 +1,5 @@
 """`unregister`: the slot goes first, since it is what burdens the server. The trail stays."""
 
-import asyncio
-import time
 from contextlib import suppress
 
 from yb_extract.errors import Code, YbxError
@@ -9,42 +7,14 @@ from yb_extract.extract import continuity
 from yb_extract.extract.dialogue import Dialogue
 from yb_extract.extract.group import Group
 from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.own_slots import drop_own_slots
 from yb_extract.source import heartbeat, publications, slots
-from yb_extract.source.faults import OBJECT_IN_USE, ServerError
 from yb_extract.source.heartbeat import HeartbeatRow
 from yb_extract.source.server import Server, reach
 from yb_extract.source.stream import end_stale_walsenders
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.file import TrailFile
 from yb_extract.trail.recovery import TrailEnd
-
-# Some YugabyteDB releases call a slot active for five minutes after its last use.
-_ACTIVE_PATIENCE_SECONDS = 360
-_RETRY_SECONDS = 0.25
-_PROGRESS_SECONDS = 5
-
-
-async def drop_slot(server: Server, name: str, dialogue: Dialogue) -> bool:
-    """False if there was none."""
-    started, reports = time.monotonic(), 0
-    while await slots.read_slot(server.control, name):
-        try:
-            await server.control.query(slots.drop_slot_sql(name))
-            return True
-        except ServerError as error:
-            waited = time.monotonic() - started
-            if error.sqlstate != OBJECT_IN_USE:
-                raise
-            if waited > _ACTIVE_PATIENCE_SECONDS:
-                message = f"slot {name} is still in use after {waited:.0f} s"
-                raise YbxError(
-                    Code.SLOT_BUSY, message, "stop whatever reads it, and run this again"
-                ) from error
-        if waited >= reports * _PROGRESS_SECONDS:
-            dialogue.progress(f"waiting for slot {name} to count as inactive ({waited:.0f} s so far)")
-            reports += 1
-        await asyncio.sleep(_RETRY_SECONDS)
-    return False
 
 
 async def _teardown_statements(server: Server, group: Group) -> list[str]:
@@ -63,12 +33,8 @@ async def _teardown_statements(server: Server, group: Group) -> list[str]:
 
 async def unregister_sql(group: Group) -> list[str]:
     async with reach(group.address) as server:
-        name = slots.slot_name(group.name, server.identity.database_oid)
-        has_slot = await slots.read_slot(server.control, name)
-        return [
-            *([slots.drop_slot_sql(name)] if has_slot else []),
-            *await _teardown_statements(server, group),
-        ]
+        names = await slots.read_own_slots(server.control, group.name, server.identity.database_oid)
+        return [*map(slots.drop_slot_sql, names), *await _teardown_statements(server, group)]
 
 
 async def unregister(group: Group, dialogue: Dialogue, *, take_over: bool) -> str | None:
@@ -77,27 +43,28 @@ async def unregister(group: Group, dialogue: Dialogue, *, take_over: bool) -> st
         end, trail_id = _read_trail(group, dialogue)
         registration = end.state.registration if end else None
         async with reach(group.address) as server:
-            name = slots.slot_name(group.name, server.identity.database_oid)
+            name = ", ".join(
+                await slots.read_own_slots(server.control, group.name, server.identity.database_oid)
+            )
             owner = await HeartbeatRow(group.name).read(server.control)
             if owner and not take_over:
                 continuity.check_trail(owner, trail_id, group.name)
                 continuity.check_run(owner, group.place, None, take_over=False)
-            consequence = (
-                f"This drops slot {name}. Changes that are not in the trail yet will never reach it."
-            )
+            consequence = f"This drops slot {name}. " if name else ""
+            consequence += "Changes that are not in the trail yet will never reach it."
             if registration and not registration.source.is_same(server.identity):
                 consequence += (
                     f" Slot {registration.slot.name} on {registration.source} is out of reach and stays."
                 )
-            if registration or owner or await slots.read_slot(server.control, name):
+            if registration or owner or name:
                 dialogue.confirm(consequence)
             await end_stale_walsenders(server.control)
-            was_dropped = await drop_slot(server, name, dialogue)
+            await drop_own_slots(server, group.name, dialogue.progress)
             for statement in await _teardown_statements(server, group):
                 await server.control.query(statement)
         if end and registration:
             _detach(end, group)
-        return name if was_dropped else None
+        return name or None
 
 
 def _read_trail(group: Group, dialogue: Dialogue) -> tuple[TrailEnd | None, str]:

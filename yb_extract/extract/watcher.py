@@ -14,7 +14,7 @@ from yb_extract.extract.relations import RelationCache
 from yb_extract.source.catalog import Catalog, CatalogTable
 from yb_extract.source.connection import Connection
 from yb_extract.source.server import Server
-from yb_extract.source.snapshots import Snapshot, take_snapshot
+from yb_extract.source.snapshots import Snapshot, is_being_altered, take_snapshot
 
 # A big catalog is read less often, so that watching takes a small, fixed share of one server process.
 _REST_FACTOR = 30
@@ -51,7 +51,8 @@ class CatalogWatcher:
         self._clock = clock
         self._connection: Connection | None = None
         self._using_connection = asyncio.Lock()
-        self._observing = asyncio.Lock()
+        self.observing = asyncio.Lock()
+        """While somebody else holds this, no table joins and the publication stays as it is."""
         self._applied: dict[int, CatalogTable] | None = None
         self._read_seconds = 0.0
         self.reading = Reading({}, 0, None)
@@ -71,7 +72,7 @@ class CatalogWatcher:
 
     async def observe(self) -> None:
         """On return, the trail reflects the catalog as it stood at the call."""
-        async with self._observing:
+        async with self.observing:
             for _ in range(_MOST_ROUNDS):
                 if self._relations.begin_reading():
                     self._applied = None
@@ -108,8 +109,9 @@ class CatalogWatcher:
             while True:
                 snapshot = await self._snapshot(connection)
                 is_visible = snapshot is None or snapshot.sees(xid)
-                if is_visible or time.monotonic() > deadline:
-                    return await self._catalog.read_one(connection, relation_id), is_visible
+                is_trusted = is_visible or not await is_being_altered(connection, relation_id)
+                if is_trusted or time.monotonic() > deadline:
+                    return await self._catalog.read_one(connection, relation_id), is_trusted
                 await asyncio.sleep(_VISIBILITY_POLL_SECONDS)
 
     async def _snapshot(self, connection: Connection) -> Snapshot | None:

@@ -47,6 +47,7 @@ _plain("PLUGIN", "plugin", lambda cursor: cursor.option("YBOUTPUT", "PGOUTPUT").
 _plain("LSNTYPE", "lsn_type", lambda cursor: cursor.option("SEQUENCE", "HYBRID_TIME"))
 _plain("INITIALLOAD", "initial_load", lambda _: True)
 _plain("INITIALLOADOPTIONS", "initial_load", lambda cursor: bool(cursor.option("USESNAPSHOT")))
+_plain("AUTORECOVER", "autorecover", lambda _: True)
 _plain("NOAUTORELOAD", "autoreload_megabytes", lambda _: None)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from yb_extract.errors import Code, YbxError
+
 _PART = r'"(?:[^"]|"")+"|[^\s.,;"\'()]+'
 TABLE_NAME = re.compile(rf"({_PART})\s*\.\s*({_PART})(?![^\s,])")
 IDENTIFIER = re.compile(_PART)
@@ -59,6 +61,14 @@ class TablePattern:
         match = TABLE_NAME.fullmatch(text.strip())
         return cls(_Part(match[1]), _Part(match[2])) if match else None
 
+    @classmethod
+    def from_argument(cls, text: str) -> Self:
+        if pattern := cls.parse(text):
+            return pattern
+        raise YbxError(
+            Code.USAGE, f"{text!r} is not a table's name", "write it like public.orders or public.*"
+        )
+
     @property
     def exact(self) -> Name | None:
         """The one table that the pattern names, unless it has a wildcard."""
@@ -85,11 +95,21 @@ class _PatternSet:
 class Selection:
     """Which tables to capture. A lineage is a table's name, then those of its partitioned parents."""
 
-    def __init__(self, included: Iterable[TablePattern], excluded: Iterable[TablePattern] = ()) -> None:
+    def __init__(
+        self,
+        included: Iterable[TablePattern],
+        excluded: Iterable[TablePattern] = (),
+        added: Iterable[Name] = (),
+        removed: Iterable[Name] = (),
+    ) -> None:
         self._included = _PatternSet(included)
         self._excluded = _PatternSet(excluded)
+        self._chosen = dict.fromkeys(added, True) | dict.fromkeys(removed, False)
 
     def wants(self, lineage: Sequence[Name]) -> bool:
+        for name in lineage:
+            if name in self._chosen:
+                return self._chosen[name]
         return any(map(self._included.matches, lineage)) and not any(map(self._excluded.matches, lineage))
 
     def names(self, lineage: Sequence[Name]) -> bool:

@@ -1,14 +1,13 @@
 """An Extract's settings. The parameter file comes first, then YB_EXTRACT_<FIELD> in the environment."""
 
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from yb_extract.params.names import Selection, TablePattern
+from yb_extract.params.names import TablePattern
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 _URL = re.compile(r"postgres(?:ql)?://([^?]*)")
@@ -32,6 +31,7 @@ class ExtractSettings(BaseSettings):
 
     initial_load: bool = False
     autoreload_megabytes: int | None = Field(default=10240, ge=0)
+    autorecover: bool = False
     load_connections: int = Field(default=1, ge=1, le=16)
     load_rows_per_second: int | None = Field(default=None, ge=1)
     load_chunk_kilobytes: int = Field(default=8192, ge=1, le=16384)
@@ -54,10 +54,6 @@ class ExtractSettings(BaseSettings):
         if not re.fullmatch(r"\w[\w-]{0,63}", trail.name):
             raise ValueError("a trail's path must end in a short prefix for its files, as in ./dirdat/ea")
         return trail
-
-    @cached_property
-    def selection(self) -> Selection:
-        return Selection(self.tables, self.excluded_tables)
 
     @property
     def trail_file_bytes(self) -> int:

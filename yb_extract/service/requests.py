@@ -10,17 +10,40 @@ from msgspec import Struct
 from yb_extract.errors import Code, YbxError
 from yb_extract.files import make_folder, replace_file
 
+Names = tuple[tuple[str, str], ...]
+
 
 class Reload(Struct, frozen=True, tag="reload"):
-    tables: tuple[tuple[str, str], ...]
+    tables: Names
+    afresh: bool = False
+
+
+class Choose(Struct, frozen=True, tag="choose"):
+    tables: Names
+    add: bool
+    now: bool = False
+    handovers: int = 0
+
+
+class Handover(Struct, frozen=True, tag="handover"):
+    slot_created_micros: int
+    """Says which slot is to be replaced, so that the request is carried out once."""
+
+
+Request = Reload | Choose | Handover
+_decode = msgspec.json.Decoder(Request).decode
 
 
 class RequestQueue:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def submit(self, request: Reload) -> None:
+    def submit(self, request: Request) -> Path:
         path = self._folder / f"{time.time_ns():020}-{os.getpid()}.json"
+        self.rewrite(path, request)
+        return path
+
+    def rewrite(self, path: Path, request: Request) -> None:
         try:
             make_folder(self._folder)
             replace_file(path, msgspec.json.encode(request))
@@ -37,11 +60,11 @@ class RequestQueue:
         except OSError as error:
             raise YbxError(Code.LOCAL_FILE, f"cannot remove {path}: {error.strerror}") from error
 
-    def pending(self) -> dict[Path, Reload]:
+    def pending(self) -> dict[Path, Request]:
         requests = {}
         for path in sorted(self._folder.glob("*.json")):
             try:
-                requests[path] = msgspec.json.decode(path.read_bytes(), type=Reload)
+                requests[path] = _decode(path.read_bytes())
             except FileNotFoundError:
                 continue
             except (OSError, ValueError) as error:

@@ -10,9 +10,9 @@ from msgspec import Struct
 from yb_extract.source import catalog_sql
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect
-from yb_extract.source.publications import Name, Publication
+from yb_extract.source.publications import Publication
 from yb_extract.trail.layout import display_name
-from yb_extract.trail.state import Fingerprint
+from yb_extract.trail.state import Fingerprint, Name
 
 
 class CatalogColumn(Struct, frozen=True, array_like=True):
@@ -41,8 +41,10 @@ class CatalogTable(Struct, frozen=True):
     has_identity_index: bool
     is_logged: bool
     is_owned: bool
-    is_listed: bool
-    """A publication names this very table."""
+    listed_in: tuple[str, ...]
+    """The publications that name this very table."""
+    version: str
+    """On PostgreSQL, the xid that last changed the table's own catalog row."""
     is_published_as_root: bool
     fingerprint: Fingerprint
 
@@ -65,6 +67,7 @@ class _Listed(Struct, frozen=True, array_like=True):
     name: str
     is_partitioned: bool
     parent_id: int | None
+    replica_identity: str
 
 
 class _Table(Struct, frozen=True):
@@ -75,6 +78,8 @@ class _Table(Struct, frozen=True):
     parent_id: int | None
     schema_id: int
     attachment: str
+    version: str
+    residence: str
     is_logged: bool
     replica_identity: str
     storage: int
@@ -108,6 +113,7 @@ class Listing:
 
     lineages: dict[int, tuple[Name, ...]]
     partitioned: frozenset[Name]
+    identities: dict[int, str]
 
 
 class Catalog:
@@ -127,7 +133,7 @@ class Catalog:
         self._listing_digest = self._details_digest = ""
         self._wanted: set[int] = set()
         self._tables: dict[int, CatalogTable] = {}
-        self.listing = Listing({}, frozenset())
+        self.listing = Listing({}, frozenset(), {})
 
     async def read(self, connection: Connection, also: Collection[int] = ()) -> dict[int, CatalogTable]:
         """The wanted and our published tables, and `also`. While nothing changes, it is the same object."""
@@ -161,6 +167,7 @@ def _listing(listed: list[_Listed]) -> Listing:
     return Listing(
         {table.relation_id: tuple(lineage(table)) for table in listed if not table.is_partitioned},
         frozenset((table.schema, table.name) for table in listed if table.is_partitioned),
+        {table.relation_id: table.replica_identity for table in listed if not table.is_partitioned},
     )
 
 
@@ -193,7 +200,8 @@ def _tables(details: _Details, dialect: Dialect) -> dict[int, CatalogTable]:
             has_identity_index=table.has_identity_index,
             is_logged=table.is_logged,
             is_owned=table.is_owned,
-            is_listed=any(holding.entry for holding in holdings),
+            listed_in=tuple(holding.publication.pubname for holding in holdings if holding.entry),
+            version=table.version,
             is_published_as_root=as_root,
             fingerprint=Fingerprint(
                 storage=table.storage,
@@ -231,7 +239,7 @@ def _holding(
         return None
     route = [str(member.id) for member in own or indirect]
     if not (publication.puballtables or own):
-        route += [f"{table.relation_id}@{table.attachment}" for table in family]
+        route += [f"{table.relation_id}@{table.attachment}@{table.residence}" for table in family]
     as_root = publication.pubviaroot and len(family) > 1 and bool(publication.puballtables or indirect)
     stamp = f"{publication.id}@{publication.version}/{','.join(route)}"
     return _Holding(publication, stamp, own[0] if own else None, as_root)

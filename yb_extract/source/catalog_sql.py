@@ -6,6 +6,7 @@ from yb_extract.source import heartbeat, publications, sql
 from yb_extract.source.dialect import Dialect
 
 _FIRST_USER_OID = 16384
+_PG_CLASS, _PG_NAMESPACE = 1259, 2615
 
 
 def unless_unchanged(document: str, digest: str) -> str:
@@ -17,7 +18,7 @@ def unless_unchanged(document: str, digest: str) -> str:
 def listing() -> str:
     return f"""
         SELECT coalesce(json_agg(json_build_array(
-                   c.oid::bigint, n.nspname, c.relname, c.relkind = 'p', i.inhparent::bigint
+                   c.oid::bigint, n.nspname, c.relname, c.relkind = 'p', i.inhparent::bigint, c.relreplident
                ) ORDER BY c.oid), '[]')
         FROM pg_class c
         JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -33,6 +34,11 @@ def details(
     names = sql.literals(publication_names)
     generated = "a.attgenerated" if dialect.major >= 12 else "''::text"
     column_list = "r.prattrs::int2[]" if dialect.major >= 15 else "NULL::int2[]"
+    # This row is rewritten when the table moves to another schema, and by nothing else.
+    residence = f"""(SELECT max({dialect.row_version("d")}) FROM pg_depend d
+                     WHERE (d.classid, d.objid, d.refclassid) = ({_PG_CLASS}, c.oid, {_PG_NAMESPACE}))"""
+    if not dialect.streams_indirect_members:
+        residence = "NULL"
     by_schema = (
         "UNION ALL SELECT s.oid::bigint, pnpubid::bigint, pnnspid::bigint, true, NULL"
         " FROM pg_publication_namespace s"
@@ -91,6 +97,7 @@ def details(
             SELECT c.oid::bigint AS relation_id, n.nspname AS schema, n.oid::bigint AS schema_id,
                    c.relname AS name, c.relkind = 'p' AS is_partitioned, i.inhparent::bigint AS parent_id,
                    coalesce({dialect.row_version("i")}, '') AS attachment,
+                   {dialect.row_version("c")} AS version, coalesce({residence}, '') AS residence,
                    c.relpersistence = 'p' AS is_logged, c.relreplident AS replica_identity,
                    c.relfilenode::bigint AS storage, pg_has_role(c.relowner, 'USAGE') AS is_owned,
                    coalesce(columns.alive, '[]') AS columns, coalesce(columns.last_attnum, 0) AS last_attnum,

@@ -122,7 +122,7 @@ async def _row_filter(
     connection: Connection, dialect: Dialect, table: CatalogTable, publications: tuple[str, ...]
 ) -> str | None:
     """A row is streamed if any of the publications lets it through."""
-    if dialect.major < 15 or not table.is_listed:
+    if dialect.major < 15 or not table.listed_in:
         return None
     schema, name = map(sql.literal, table.name)
     rows = await connection.query(

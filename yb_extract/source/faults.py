@@ -11,7 +11,7 @@ from yb_extract.errors import Code, PassingFault, Retry, YbxError
 LOCK_NOT_AVAILABLE = "55P03"
 OBJECT_IN_USE = "55006"
 UNDEFINED_OBJECT = "42704"
-NEW_SLOT = "make a new slot with `yb-extract unregister NAME` and then `yb-extract register NAME`"
+NEW_SLOT = "make a new slot with `yb-extract recover NAME`"
 
 
 class ServerError(YbxError):

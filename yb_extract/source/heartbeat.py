@@ -8,8 +8,10 @@ from typing import Self
 
 from msgspec import Struct
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.source import sql
 from yb_extract.source.connection import Connection
+from yb_extract.source.faults import NEW_SLOT
 
 SCHEMA = "yb_extract"
 TABLE = "heartbeat"
@@ -78,6 +80,18 @@ async def read_objects(connection: Connection) -> Objects:
         Objects,
     )
     return objects
+
+
+async def require_published(connection: Connection, publication: str) -> None:
+    """Without our clock, no catalog reading and no load would ever take effect."""
+    listed = await connection.query(
+        f"""SELECT 1 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+            WHERE p.pubname = {sql.literal(publication)} AND p.pubupdate
+              AND r.prrelid = to_regclass('{QUALIFIED}')"""
+    )
+    if not listed:
+        message = f"publication {publication} no longer publishes the updates of {QUALIFIED}"
+        raise YbxError(Code.STREAM_UNUSABLE, message, f"undo that change, or {NEW_SLOT}")
 
 
 class HeartbeatRow:

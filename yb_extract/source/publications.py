@@ -8,8 +8,7 @@ from yb_extract.source import sql
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect
 from yb_extract.source.slots import PREFIX
-
-Name = tuple[str, str]
+from yb_extract.trail.state import Name
 
 
 class Publication(Struct, frozen=True):

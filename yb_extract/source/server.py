@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
@@ -39,6 +39,12 @@ class Server:
             connection.close()
             raise
         return connection
+
+    @asynccontextmanager
+    async def aside(self, purpose: str) -> AsyncIterator["Server"]:
+        """The same server with a control connection of its own, for work beside the heartbeat."""
+        with await self.connect(purpose) as connection:
+            yield replace(self, control=connection)
 
     async def renew_control(self, older_than_seconds: float) -> None:
         """A smart shutdown waits for every session to end, and refuses new ones."""

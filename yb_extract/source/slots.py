@@ -1,5 +1,7 @@
 """Replication slots, as `pg_replication_slots` shows them on every supported release."""
 
+import re
+
 from msgspec import Struct, field
 
 from yb_extract.source import sql
@@ -7,6 +9,7 @@ from yb_extract.source.connection import Connection
 from yb_extract.trail.state import SlotIdentity
 
 PREFIX = "ybx_"
+_GENERATIONS = re.compile(r"^(.*?)(?:_g([0-9]+))?$")
 
 
 def parse_lsn(text: str | None) -> int:
@@ -22,6 +25,7 @@ class Slot(Struct, frozen=True):
     restart_text: str | None = field(default=None, name="restart_lsn")
     wal_status: str | None = None
     yb_stream_id: str | None = None
+    yb_restart_commit_ht: int | None = None
     yb_lsn_type: str | None = None
 
     @property
@@ -42,6 +46,18 @@ class Slot(Struct, frozen=True):
 def slot_name(group: str, database_oid: int) -> str:
     """Slot names are shared by all of a server's databases."""
     return f"{PREFIX}{group.lower()}_{database_oid}"
+
+
+def successor_name(name: str) -> str:
+    first, generation = _GENERATIONS.findall(name)[0]
+    return f"{first}_g{int(generation or 1) + 1}"
+
+
+async def read_own_slots(connection: Connection, group: str, database_oid: int) -> list[str]:
+    """A handover leaves two for a while."""
+    first = slot_name(group, database_oid)
+    names = [slot.slot_name for slot in await read_slots(connection)]
+    return [name for name in names if _GENERATIONS.findall(name)[0][0] == first]
 
 
 async def read_slots(connection: Connection) -> list[Slot]:

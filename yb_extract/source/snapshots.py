@@ -40,3 +40,9 @@ async def read_writers(connection: Connection, relation_id: int) -> set[int]:
               AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'"""
     )
     return {int(xid) for [xid] in rows if xid}
+
+
+async def is_being_altered(connection: Connection, relation_id: int) -> bool:
+    """DDL on a table's columns keeps this lock until it is visible."""
+    locks = f"SELECT 1 FROM pg_locks WHERE relation = {relation_id} AND granted"
+    return bool(await connection.query(f"{locks} AND mode = 'AccessExclusiveLock'"))

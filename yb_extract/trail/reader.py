@@ -14,7 +14,7 @@ from yb_extract.trail.file import TrailFile, missing_file
 from yb_extract.trail.format import BlockHeader
 from yb_extract.trail.location import TrailLocation, split_file_path
 from yb_extract.trail.position import Position
-from yb_extract.trail.records import Change, Record, time_from_micros
+from yb_extract.trail.records import Change, Record, TableEvent, time_from_micros
 from yb_extract.trail.state import TrailState
 
 _POLL_SECONDS = 0.02
@@ -83,6 +83,22 @@ class TrailReader:
                 since = None if records else since
             if records:
                 yield records
+
+    def table_events(self) -> Iterator[TableEvent]:
+        """Layouts, gaps and loads' ends from the whole trail, without unpacking the blocks of plain rows."""
+        state = TrailState()
+        for file, block in self._blocks(None):
+            if block is None or not block.flags & (fmt.SNAPSHOT | fmt.UPDATES_STATE):
+                continue
+            sequence, records = file.header.sequence, []
+            with file.decoding(block.offset):
+                is_first = not state.tables
+                if not block.flags & fmt.SNAPSHOT:
+                    records = BlockDecoder(state).decode(file.content(block), sequence, block.offset)
+                state = file.state_after(block, state)
+                if is_first and block.flags & fmt.SNAPSHOT:
+                    records = announce(state, sequence, block.offset, block.progress.commit_micros)
+            yield from (record for record in records if isinstance(record, TableEvent))
 
     def _first_sequence(self, origin: Position | None) -> int:
         if origin:

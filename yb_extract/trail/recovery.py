@@ -1,6 +1,7 @@
 """Find where a trail ends. This only reads: the tail is cut later, once the slot agrees that it may be."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from yb_extract.errors import YbxError
 from yb_extract.trail import format as fmt
@@ -61,9 +62,16 @@ def _scan(file: TrailFile, start: int) -> TrailEnd:
     damage = file.damage(
         readable_offset, "durable data is missing" if is_cut_short else "a block cannot be read"
     )
-    if whole_offset == start or file.known_durable_past(readable_offset):
+    if whole_offset == start:
+        raise damage
+    # Commands also scan a live trail, where those bytes may have been written since we looked.
+    if file.known_durable_past(readable_offset) and not _is_readable(file, readable_offset):
         raise damage
     torn = None if is_cut_short else damage
     return TrailEnd(
         file.location, file.header, state, progress, snapshot_offset, last_mark_offset, whole_offset, torn
     )
+
+
+def _is_readable(file: TrailFile, offset: int) -> bool:
+    return any(block is None or file.payload(block) for block, _ in islice(file.walk(offset), 1))

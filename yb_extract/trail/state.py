@@ -8,6 +8,9 @@ from msgspec import Struct, field
 from yb_extract.trail.layout import Layout
 
 Key = tuple[str, ...]
+Name = tuple[str, str]
+LoadDue = Literal["", "automatic", "requested"]
+"""An automatic load is bound by the AUTORELOAD size; a requested one is not."""
 TableOp = Literal["layout", "gap", "load_begin", "load_end", "note", "forget"]
 
 
@@ -43,6 +46,13 @@ class SlotIdentity(Struct, frozen=True):
     lsn_type: str = ""
 
 
+class Skip(Struct, frozen=True):
+    """The stream is passed over up to a heartbeat's token, or up to the first commit at or behind an LSN."""
+
+    token: str = ""
+    lsn: int = 0
+
+
 class Registration(Struct, frozen=True):
     source: SourceIdentity
     slot: SlotIdentity
@@ -54,6 +64,9 @@ class Registration(Struct, frozen=True):
     admits_new_tables: bool = True
     untracked_at_risk: tuple[int, ...] = ()
     """Tables that were outside the publication when the slot was made; YugabyteDB stops tracking them."""
+    frozen_identities: dict[int, str] = field(default_factory=dict)
+    """YugabyteDB's replica identities when the slot was made, where they were not CHANGE."""
+    skip: Skip | None = None
 
 
 class TableState(StrEnum):
@@ -83,6 +96,7 @@ class Fingerprint(Struct, frozen=True):
 
     storage: int | None = None
     """None from a streamed TRUNCATE until the catalog is next read."""
+    truncated_by: int | None = None
     column_versions: str = ""
     membership: str = ""
     type_facts: dict[str, str] = field(default_factory=dict)
@@ -93,13 +107,19 @@ class Table(Struct, frozen=True):
     layout: Layout
     last_attnum: int
     fingerprint: Fingerprint
-    partition_of: tuple[tuple[str, str], ...] = ()
+    partition_of: tuple[Name, ...] = ()
     state: TableState = TableState.LIVE
     reason: str = ""
-    load_due: Literal["", "automatic", "requested"] = ""
+    load_due: LoadDue = ""
     published_micros: int | None = None
     """While waiting for a refresh: a commit time at which the table was in the publication."""
     load: LoadProgress | None = None
+    skipped_micros: int | None = None
+    """When an operator moved the position, so that DDL may have gone unseen. Cleared by a catalog reading."""
+
+    @property
+    def name(self) -> Name:
+        return self.layout.schema, self.layout.table
 
 
 class TableUpdate(Struct, frozen=True, tag="table"):
@@ -114,20 +134,35 @@ class RegistrationUpdate(Struct, frozen=True, tag="registration"):
     registration: Registration | None
 
 
-StateUpdate = TableUpdate | RegistrationUpdate
+class Choices(Struct, frozen=True, tag="choices"):
+    """What `table add` and `table remove` said. It outranks the parameter file's patterns."""
+
+    added: tuple[Name, ...] = ()
+    removed: tuple[Name, ...] = ()
+
+    def after(self, names: tuple[Name, ...], *, add: bool) -> "Choices":
+        added, removed = set(self.added) - set(names), set(self.removed) - set(names)
+        (added if add else removed).update(names)
+        return Choices(tuple(sorted(added)), tuple(sorted(removed)))
+
+
+StateUpdate = TableUpdate | RegistrationUpdate | Choices
 
 
 class TrailState(Struct):
     registration: Registration | None = None
     tables: dict[int, Table] = field(default_factory=dict)
+    choices: Choices = Choices()
 
     def apply(self, update: StateUpdate) -> None:
         if isinstance(update, RegistrationUpdate):
             self.registration = update.registration
+        elif isinstance(update, Choices):
+            self.choices = update
         elif update.op == "forget":
             self.tables.pop(update.table.relation_id, None)
         else:
             self.tables[update.table.relation_id] = update.table
 
     def copy(self) -> "TrailState":
-        return TrailState(self.registration, dict(self.tables))
+        return TrailState(self.registration, dict(self.tables), self.choices)

@@ -3,6 +3,7 @@
 import json
 
 from tests.support.waiting import wait_for
+from tests.support.workload import writers
 from yb_extract.source.slots import parse_lsn
 
 
@@ -80,7 +81,7 @@ def test_a_slot_that_is_gone_or_made_again_is_a_clear_stop(source, extract):
 
     stop = extract.catch_up(expect=3).stderr
     assert "YBX-4001" in stop
-    assert "yb-extract register EXT1" in stop
+    assert "yb-extract recover EXT1" in stop
     assert source.slots() == []
 
     source.sql(f"SELECT pg_create_logical_replication_slot('{slot['slot_name']}', '{slot['plugin']}')")
@@ -118,7 +119,8 @@ def test_a_displaced_run_stops_before_it_confirms_the_newer_claim(source, extrac
     # Its own next heartbeat is far off, so only the stream can tell it.
     extract.register("HEARTBEATINTERVAL 1H\nTABLE public.t;").start()
     source.sql(
-        "UPDATE yb_extract.heartbeat SET claim = claim + 1, token = (claim + 1) || ':other:1', run_place = 'there'",
+        "UPDATE yb_extract.heartbeat SET claim = claim + 1, token = (claim + 1) || ':other:1',"
+        " run_place = 'there'",
         "INSERT INTO t VALUES (1)",
     )
 
@@ -141,3 +143,39 @@ def test_a_keyless_table_is_never_published(source, extract):
     [shown] = extract.info()["tables"]
     assert (shown["table"], shown["state"]) == ("bare", "not captured")
     assert "key" in shown["reason"]
+
+
+def test_recover_is_a_handover_while_the_slot_works(source, extract):
+    source.sql("CREATE TABLE t (id bigint PRIMARY KEY)")
+    extract.register().start()
+    slots = {source.slots()[0]["slot_name"]}
+    with writers(source, lambda c, g: c.execute("INSERT INTO t VALUES (%s)", [g.getrandbits(60)]), seed=8):
+        slots.add(json.loads(extract.run("recover", "--json").stdout)["slot"])
+        extract.kill()
+        slots.add(json.loads(extract.run("recover", "--json").stdout)["slot"])
+    extract.catch_up()
+
+    assert (len(slots), len(source.slots())) == (3, 1)
+    assert extract.records("gap", "load_begin") == []
+    extract.assert_equal("t")
+
+
+def test_a_deliberate_skip_leaves_tables_stale_and_the_guard_stops_unexplained_ddl(source, extract):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, a text)", "CREATE TABLE same (id int PRIMARY KEY)")
+    extract.register()
+    source.sql("INSERT INTO t VALUES (1, 'skipped')", "ALTER TABLE t RENAME a TO b")
+    extract.run("alter", "--begin", "now", "--yes")
+    source.sql("INSERT INTO t VALUES (2, 'kept')")
+
+    stop = extract.catch_up(expect=3).stderr
+    assert "YBX-6003 public.t is recorded as layout 1 (id integer, a text)" in stop
+    assert ("renamed a to b" in stop, "UTC" in stop, "public.same" in stop) == (True, True, False)
+    extract.run("schema forget", "public.t", "--yes")
+    extract.catch_up()
+
+    assert [record.after["id"] for record in extract.records("insert")] == ["2"]
+    assert {table["table"]: table["state"] for table in extract.info()["tables"]} == {
+        "t": "live",
+        "same": "stale",
+    }
+    extract.assert_equal("t")

@@ -78,7 +78,8 @@ def test_every_kind_of_key_loads_in_chunks_and_small_tables_go_first(source, ext
     descending = " DESC" if source.is_yugabyte else ""
     source.sql(
         f"CREATE TABLE ranged (a int, b text, v text, PRIMARY KEY (a{ascending}, b{descending}))",
-        r"INSERT INTO ranged SELECT g % 7, E'it''s\t\\' || g, repeat('r', 90) FROM generate_series(1, 2500) g",
+        r"INSERT INTO ranged SELECT g % 7, E'it''s\t\\' || g, repeat('r', 90)"
+        " FROM generate_series(1, 2500) g",
         "CREATE TABLE skewed (tenant text, n int, v text, PRIMARY KEY (tenant, n))",
         "INSERT INTO skewed SELECT CASE WHEN g < 600 THEN 'big' ELSE g::text END, g, repeat('s', 90)"
         " FROM generate_series(1, 700) g",

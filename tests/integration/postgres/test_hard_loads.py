@@ -1,7 +1,10 @@
 """The ways in which a chunk and the stream can both miss a row."""
 
 import threading
+import time
 import uuid
+from contextlib import ExitStack, contextmanager
+from itertools import count
 
 import pytest
 
@@ -28,32 +31,74 @@ def test_a_write_from_before_the_table_was_published_is_waited_out(postgres, pg_
     pg_extract.assert_equal("t")
 
 
-def test_a_commit_that_is_streamed_before_it_is_visible_is_not_overwritten(extract_on):
+@pytest.fixture
+def lagging():
+    """A server whose synchronous standby never answers. A commit that waits for it shows once cancelled."""
     with quick_postgres(synchronous_standby_names="absent", synchronous_commit="local") as server:
         source = Source(server.url)
         source.sql(
             "CREATE TABLE t (id int PRIMARY KEY, v text)",
             "INSERT INTO t SELECT g, 'old' FROM generate_series(1, 400) g",
         )
-        extract = extract_on(source).register(f"INITIALLOAD\n{SLOW}").start()
-        extract.wait_for_records(1, "load")
-        with source.connect() as held:
-            update = "SET synchronous_commit = on; UPDATE t SET v = 'new' WHERE id = 400"
-            committing = threading.Thread(target=held.execute, args=[update])
-            committing.start()
-            extract.wait_for_records(1, "update")
-            assert source.value("SELECT v FROM t WHERE id = 400") == "old"
-            extract.wait_until(
-                lambda: (
-                    "open transaction" in extract.table_status("t")["reason"] or extract.records("load_end")
-                )
-            )
-            source.sql(f"SELECT pg_cancel_backend({held.info.backend_pid})")
+        yield source
+        source.close()
+
+
+@contextmanager
+def invisible_commit(source, statement):
+    with source.connect() as held:
+        committing = threading.Thread(target=held.execute, args=[f"SET synchronous_commit = on; {statement}"])
+        waits = (
+            f"SELECT 1 FROM pg_stat_activity WHERE pid = {held.info.backend_pid} AND wait_event = 'SyncRep'"
+        )
+        cancel = f"SELECT pg_cancel_backend({held.info.backend_pid})"
+        committing.start()
+        try:
+            wait_for(lambda: source.sql(waits))
+            yield
+        finally:
+            source.sql(cancel)
             committing.join()
 
-        extract.wait_for_records(1, "load_end")
-        extract.assert_equal("t")
-        source.close()
+
+def test_a_commit_that_is_streamed_before_it_is_visible_is_not_overwritten(lagging, extract_on):
+    extract = extract_on(lagging).register(f"INITIALLOAD\n{SLOW}").start()
+    extract.wait_for_records(1, "load")
+    with invisible_commit(lagging, "UPDATE t SET v = 'new' WHERE id = 400"):
+        extract.wait_for_records(1, "update")
+        assert lagging.value("SELECT v FROM t WHERE id = 400") == "old"
+        extract.wait_until(
+            lambda: "open transaction" in extract.table_status("t")["reason"] or extract.records("load_end")
+        )
+
+    extract.wait_for_records(1, "load_end")
+    extract.assert_equal("t")
+
+
+def test_a_load_ends_although_some_commit_is_always_invisible(lagging, extract_on):
+    extract = extract_on(lagging).register(f"INITIALLOAD\n{SLOW}").start()
+    deadline = time.monotonic() + 60
+    with ExitStack() as older:
+        for turn in count():
+            assert time.monotonic() < deadline, extract.log
+            with ExitStack() as newer:
+                newer.enter_context(
+                    invisible_commit(lagging, f"UPDATE t SET v = '{turn}' WHERE id = {turn % 400 + 1}")
+                )
+                older.close()
+                older.push(newer.pop_all())
+            if extract.records("load_end"):
+                break
+    extract.wait_for_records(turn + 1, "update")
+    extract.assert_equal("t")
+
+
+def test_ddl_that_is_streamed_before_it_is_visible_is_not_guessed_at(lagging, extract_on):
+    extract = extract_on(lagging).register().start()
+    with invisible_commit(lagging, "ALTER TABLE t DROP v, ADD v text; INSERT INTO t VALUES (0, 'kept')"):
+        extract.wait_for_records(1, "insert")
+    extract.wait_for_records(1, "load_end")
+    extract.assert_equal("t")
 
 
 @pytest.mark.parametrize("rows_moved", [3, 2500])
@@ -122,7 +167,8 @@ def test_a_load_gives_the_rows_and_columns_that_the_stream_would(postgres, pg_ex
         "CREATE TABLE folded (name citext PRIMARY KEY)",
         "INSERT INTO part SELECT g, 'shown', 'secret' FROM generate_series(1, 10) g",
         "INSERT INTO made (id) VALUES (1); INSERT INTO heir (id) VALUES (2)",
-        "INSERT INTO folded SELECT chr(65 + g % 26 + 32 * (g % 2)) || md5(g::text) FROM generate_series(1, 900) g",
+        "INSERT INTO folded SELECT chr(65 + g % 26 + 32 * (g % 2)) || md5(g::text)"
+        " FROM generate_series(1, 900) g",
         "CREATE PUBLICATION p FOR TABLE part (id, shown) WHERE (id % 2 = 0), ONLY made, folded",
     )
     pg_extract.register(
@@ -166,11 +212,12 @@ def test_a_load_that_cannot_see_everything_says_why_and_is_not_done(postgres, pg
     pg_extract.assert_equal(*tables)
 
 
-def test_a_locked_table_does_not_hold_up_the_others(postgres, pg_extract):
+@pytest.mark.parametrize(("statement", "connections"), [("LOCK TABLE a", 2), ("INSERT INTO a VALUES (2)", 1)])
+def test_a_busy_table_does_not_hold_up_the_others(postgres, pg_extract, statement, connections):
     postgres.sql(*(f"CREATE TABLE {t} (id int PRIMARY KEY); INSERT INTO {t} VALUES (1)" for t in "abc"))
-    pg_extract.register("INITIALLOAD\nLOADOPTIONS CONNECTIONS 2\nTABLE public.*;")
-    with postgres.connect() as migration, migration.transaction():
-        migration.execute("LOCK TABLE a")
+    pg_extract.register(f"INITIALLOAD\nLOADOPTIONS CONNECTIONS {connections}\nTABLE public.*;")
+    with postgres.connect() as busy, busy.transaction():
+        busy.execute(statement)
         pg_extract.launch().wait_for_records(2, "load_end")
-    wait_for(lambda: len(pg_extract.records("load_end")) == 3)
+    pg_extract.wait_for_records(3, "load_end")
     pg_extract.assert_equal("a", "b", "c")

@@ -1,6 +1,15 @@
 """DDL while the Extract is stopped, so that the catalog is ahead of the stream."""
 
+import asyncio
+import json
+
 import pytest
+
+from yb_extract.extract.group import Group
+from yb_extract.params.home import Home
+from yb_extract.source.catalog import Catalog
+from yb_extract.source.connection import Connection
+from yb_extract.source.server import reach
 
 INSERT = "INSERT INTO t (id) SELECT max(id) + 1 FROM t"
 SETTLED = {
@@ -90,3 +99,104 @@ def test_a_table_over_the_limit_stays_stale_until_it_is_reloaded(extract, line):
     extract.run("reload", "public.t")
     extract.catch_up()
     extract.assert_equal("t")
+
+
+UNSTREAMED = "INSERT INTO {} (id) VALUES (7)"
+
+
+@pytest.mark.parametrize(
+    ("publication", "statements"),
+    [
+        (
+            "ALL TABLES",
+            ["TRUNCATE t", "ALTER TABLE t SET UNLOGGED", UNSTREAMED.format("t"), "ALTER TABLE t SET LOGGED"],
+        ),
+        (
+            "TABLES IN SCHEMA public",
+            [
+                "CREATE SCHEMA w",
+                "ALTER TABLE t SET SCHEMA w",
+                UNSTREAMED.format("w.t"),
+                "ALTER TABLE w.t SET SCHEMA public",
+            ],
+        ),
+    ],
+)
+def test_a_spell_outside_the_stream_is_noticed(postgres, pg_extract, publication, statements):
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, a text, n int, m text)",
+        f"CREATE PUBLICATION p FOR {publication}",
+    )
+    pg_extract.configure("PUBLICATION p\nTABLE public.t;").run("register", "--yes")
+    alter_behind_the_stream(pg_extract, statements)
+    pg_extract.assert_equal("t")
+
+
+def test_a_key_that_the_stream_cannot_send_ends_the_capture_of_its_table(extract):
+    rekey = "ALTER TABLE t ADD g int GENERATED ALWAYS AS (n) STORED,"
+    rekey += " DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, g)"
+    alter_behind_the_stream(extract, [rekey, "INSERT INTO t (id, n) VALUES (1, 2)"])
+    assert extract.copies()["public", "t"].state == "stale"
+    assert [table["state"] for table in extract.info()["tables"]] == ["not captured"]
+
+
+def test_history_and_diff(extract):
+    extract.source.sql("ALTER TABLE t RENAME a TO b", "ALTER TABLE t REPLICA IDENTITY FULL")
+    assert (
+        "renamed a to b, changed the replica identity from d to f"
+        in extract.run("schema diff", expect=1).stdout
+    )
+    extract.catch_up()
+
+    extract.run("schema diff")
+    first, second = json.loads(extract.run("schema history", "public.t", "--json").stdout)
+    assert (first["layout"], second["layout"]) == (1, 2)
+    assert second["changes"] == [{"kind": "rename", "column": "b", "was": "a"}]
+
+
+def test_a_slot_that_was_moved_past_ddl_names_the_difference_and_can_be_accepted(extract):
+    [slot] = extract.source.slots()
+    advance = f"SELECT pg_replication_slot_advance('{slot['slot_name']}', pg_current_wal_lsn())"
+    extract.source.sql("ALTER TABLE t DROP a", "INSERT INTO t VALUES (1)", advance)
+    assert "but the catalog differs: dropped a" in extract.catch_up(expect=3).stderr
+    assert (
+        "silently" in extract.run("alter", "--begin", slot["confirmed_flush_lsn"], "--yes", expect=2).stderr
+    )
+
+    extract.run("alter", "--begin", "now", "--yes")
+    extract.run("schema forget", "public.t", "--yes")
+    extract.catch_up()
+    extract.assert_equal("t")
+
+
+def test_alter_begins_at_an_lsn(extract):
+    extract.source.sql("INSERT INTO t VALUES (1)")
+    lsn = extract.source.value("SELECT pg_current_wal_lsn()::text")
+    extract.source.sql("INSERT INTO t VALUES (2)")
+    extract.run("alter", "--begin", lsn, "--yes")
+    extract.catch_up()
+    assert [record.after["id"] for record in extract.records("insert")] == ["2"]
+
+
+def test_a_heartbeat_that_no_longer_comes_back_is_a_clear_stop(extract):
+    extract.start().source.sql("ALTER PUBLICATION ybx_ext1_heartbeat DROP TABLE yb_extract.heartbeat")
+    assert "no longer publishes" in extract.wait_for_exit(3)
+    extract.run("recover", "--yes")
+    extract.assert_equal("t")
+
+
+def test_watching_the_catalog_takes_the_same_queries_for_any_number_of_tables(postgres, pg_extract, monkeypatch):
+    sent, query = [], Connection.query
+    monkeypatch.setattr(Connection, "query", lambda self, statement: sent.append(statement) or query(self, statement))
+
+    async def count_queries():
+        async with reach(Group.load(Home(pg_extract.home), "EXT1").address) as server:
+            sent.clear()
+            tables = await Catalog(server.dialect, ["p"], wants=lambda _: True).read(server.control)
+            return len(tables), len(sent)
+
+    counts = []
+    for numbers in (range(1), range(1, 200)):
+        postgres.sql("".join(f"CREATE TABLE t{n} (id int PRIMARY KEY);" for n in numbers))
+        counts.append(asyncio.run(count_queries()))
+    assert counts == [(1, 2), (200, 2)]

@@ -1,6 +1,7 @@
 """Setting an Extract up with few rights, with a DBA's publication, and after an interruption."""
 
 import json
+import signal
 import subprocess
 import sys
 import uuid
@@ -144,3 +145,32 @@ def test_an_edit_of_the_table_lines_holds_from_the_next_start(postgres, pg_extra
     assert [record.op for record in pg_extract.records(table="a")] == ["layout", "gap"]
     assert postgres.sql("SELECT tablename FROM pg_publication_tables WHERE schemaname = 'public'") == [("b",)]
     pg_extract.assert_equal("b")
+
+
+def test_the_gap_is_written_also_when_unregister_starts_a_new_file(postgres, pg_extract):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    pg_extract.register()
+    postgres.sql("INSERT INTO t SELECT g, md5(g::text) || md5((-g)::text) FROM generate_series(1, 40000) g")
+    pg_extract.catch_up()
+    files = len(pg_extract.files())
+    pg_extract.configure(trail_options="MEGABYTES 1").run("unregister", "--yes")
+    assert len(pg_extract.files()) == files + 1
+    postgres.sql("INSERT INTO t VALUES (0)")
+
+    pg_extract.register().catch_up()
+    pg_extract.assert_equal("t")
+
+
+def test_sighup_takes_an_edit_and_survives_a_mistake(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE a (id int PRIMARY KEY)",
+        "CREATE TABLE b (id int PRIMARY KEY)",
+        "INSERT INTO b VALUES (1)",
+    )
+    pg_extract.register("TABLE public.a;").start()
+    pg_extract.configure("TABEL public.b;").process.send_signal(signal.SIGHUP)
+    pg_extract.wait_until(lambda: "keeps its settings" in pg_extract.log)
+
+    pg_extract.configure("TABLE public.*;").process.send_signal(signal.SIGHUP)
+    pg_extract.wait_for_records(1, "load_end")
+    pg_extract.assert_equal("a", "b")

@@ -89,8 +89,10 @@ def test_the_catalog_sql_runs_on_postgres_11(postgres_11, extract_on):
         f"{heartbeat.CREATE_SCHEMA}; {heartbeat.CREATE_TABLE}",
         "CREATE PUBLICATION ybx_ext1_tables FOR TABLE ev1",
         # YugabyteDB's own functions, so that the queries around them can run.
-        "CREATE FUNCTION pg_catalog.yb_servers(OUT host text) RETURNS SETOF text LANGUAGE sql AS 'SELECT NULL::text LIMIT 0'",
-        "CREATE FUNCTION pg_catalog.yb_table_properties(oid, OUT num_hash_key_columns int) LANGUAGE sql AS 'SELECT 0'",
+        "CREATE FUNCTION pg_catalog.yb_servers(OUT host text) RETURNS SETOF text"
+        " LANGUAGE sql AS 'SELECT NULL::text LIMIT 0'",
+        "CREATE FUNCTION pg_catalog.yb_table_properties(oid, OUT num_hash_key_columns int)"
+        " LANGUAGE sql AS 'SELECT 0'",
     )
     group = Group.load(Home(extract_on(postgres_11).home), "EXT1")
 

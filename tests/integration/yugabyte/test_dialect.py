@@ -1,7 +1,9 @@
 """What a client written for PostgreSQL gets wrong on YugabyteDB."""
 
+import time
 from itertools import pairwise
 
+import psycopg
 import pytest
 
 from tests.support.sources import RELEASES
@@ -82,16 +84,81 @@ def test_a_new_table_waits_out_its_refresh_window_across_a_restart(make_double, 
     extract.assert_equal("late")
 
 
-def test_a_table_that_is_no_longer_tracked_is_kept_out_of_a_healthy_stream(make_double, extract_on):
-    source = make_double(flags={"cdcsdk_tablet_not_of_interest_timeout_secs": 1})
-    source.sql("CREATE TABLE old (id int PRIMARY KEY)")
-    extract = extract_on(source).register("TABLE public.t;")
-    source.double.set_flag("cdcsdk_tablet_not_of_interest_timeout_secs", 1)
-    extract.configure("TABLE public.*;").catch_up()
+def test_a_table_that_is_no_longer_tracked_joins_only_by_a_handover(make_double, extract_on):
+    source = make_double(flags={"cdcsdk_tablet_not_of_interest_timeout_secs": 10})
+    source.sql("CREATE TABLE old (id int PRIMARY KEY)", "INSERT INTO old VALUES (1)")
+    extract = extract_on(source).register("TABLE public.t;").start()
+    extract.wait_until(lambda: time.time() - extract.status()["started_at"] > 10, "the table to be given up")
+    extract.run("table add", "public.old")
 
-    [shown] = [table for table in extract.info()["tables"] if table["table"] == "old"]
-    assert (shown["state"], "stopped tracking" in shown["reason"]) == ("waiting", True)
+    shown = extract.wait_until(
+        lambda: "stopped tracking" in (t := extract.table_status("old")).get("reason", "") and t
+    )
+    assert (shown["state"], "--now" in shown["reason"]) == ("waiting", True)
     assert source.sql("SELECT 1 FROM pg_publication_tables WHERE tablename = 'old'") == []
+    with writers(source, insert_one, seed=6, count=1, pause_seconds=0.02):
+        extract.run("table add", "public.old", "--now")
+        extract.wait_for_records(1, "load_end")
+    extract.stop()
+    extract.catch_up()
+    assert extract.records("gap", table="t") == []
+    extract.assert_equal("t", "old")
+
+
+def test_table_add_now_skips_the_refresh_window(make_double, extract_on):
+    source = make_double(refresh_seconds=900)
+    extract = extract_on(source).register("TABLE public.t;").start()
+    source.sql("CREATE TABLE late (id int PRIMARY KEY)", "INSERT INTO late VALUES (1)")
+    extract.run("table add", "public.late", "--now")
+    extract.wait_for_records(1, "load_end")
+    source.sql("INSERT INTO late VALUES (2)")
+
+    extract.wait_for_records(1, "insert", table="late")
+    extract.assert_equal("late")
+    assert len(source.slots()) == 1
+
+
+@pytest.mark.parametrize(("plugin", "identity"), [("yboutput", "NOTHING"), ("pgoutput", "CHANGE")])
+def test_an_identity_that_is_mended_after_register_takes_a_handover(
+    make_double, extract_on, plugin, identity
+):
+    source = make_double("2026.1", flags=CAN_SEND_IMAGES)
+    source.sql(f"ALTER TABLE t REPLICA IDENTITY {identity}")
+    extract = extract_on(source).register(f"PLUGIN {plugin}\nTABLE public.*;")
+    source.sql("ALTER TABLE t REPLICA IDENTITY DEFAULT", "INSERT INTO t VALUES (1, 'a'), (2, 'a')")
+    extract.catch_up()
+    [shown] = extract.info()["tables"]
+    assert (shown["state"], "yb-extract recover EXT1" in shown["reason"]) == ("not captured", True)
+
+    extract.run("recover")
+    source.sql("UPDATE t SET v = 'b' WHERE id = 1", "DELETE FROM t WHERE id = 2")
+    extract.catch_up()
+    extract.assert_equal("t")
+
+
+def test_a_table_that_loses_its_key_is_no_longer_captured(make_double, extract_on):
+    source = make_double("2026.1")
+    extract = extract_on(source).register()
+    source.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
+    extract.catch_up()
+
+    assert [record.op for record in extract.records()] == ["layout", "gap"]
+    assert [table["state"] for table in extract.info()["tables"]] == ["not captured"]
+
+
+@pytest.mark.parametrize("release", ["2024.2", "2025.2"])
+def test_the_way_through_a_refused_truncate(make_double, extract_on, release):
+    source = make_double(release)
+    extract = extract_on(source).register()
+    source.sql("INSERT INTO t VALUES (1)")
+    with pytest.raises(psycopg.Error, match="part of CDC"):
+        source.sql("TRUNCATE t")
+
+    extract.catch_up()
+    extract.run("unregister", "--yes")
+    source.sql("TRUNCATE t", "ALTER TABLE t ALTER v TYPE int USING 0", "INSERT INTO t VALUES (2, 2)")
+    extract.register().catch_up()
+    extract.assert_equal("t")
 
 
 @pytest.mark.parametrize("statement", ["TRUNCATE t", "ALTER TABLE t ALTER v TYPE int USING length(v)"])

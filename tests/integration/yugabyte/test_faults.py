@@ -104,3 +104,40 @@ def test_unregister_waits_out_the_active_window_and_keeps_the_heartbeat_table(ma
 
     assert "waiting for slot" in extract.run("unregister", "--yes").stderr
     assert (source.slots(), source.sql("SELECT * FROM yb_extract.heartbeat")) == ([], [])
+
+
+def test_recover_shows_its_plan_and_can_put_the_loads_off(make_double, extract_on):
+    source = make_double()
+    extract = extract_on(source).register()
+    source.sql("INSERT INTO t VALUES (1)")
+    source.double.expire_slot(source.slots()[0]["slot_name"])
+    plan = extract.run("recover", expect=2).stderr
+    assert ("public.t  0.0 MB" in plan, "only as their final state" in plan) == (True, True)
+    assert extract.records("gap") == []
+
+    extract.run("recover", "--yes", "--no-load")
+    extract.catch_up()
+    assert [table["state"] for table in extract.info()["tables"]] == ["stale"]
+    extract.run("reload", "public.t")
+    extract.catch_up()
+    extract.assert_equal("t")
+
+
+def test_autorecover_outlives_a_dropped_table(make_double, extract_on):
+    source = make_double(refresh_seconds=900)
+    source.sql("CREATE TABLE doomed (id int PRIMARY KEY)")
+    extract = extract_on(source).register("AUTORECOVER\nTABLE public.t;\nTABLE public.doomed;").start()
+    source.sql("DROP TABLE doomed", "INSERT INTO t VALUES (1)")
+
+    extract.wait_for_records(1, "load_end")
+    extract.assert_equal("t")
+    assert "public.doomed was dropped" in extract.stop()
+
+
+def test_table_remove_says_what_works_under_for_all_tables(make_double, extract_on):
+    source = make_double()
+    source.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    extract = extract_on(source).register("PUBLICATION everything\nTABLE public.*;").start()
+
+    refusal = extract.run("table remove", "public.t", "--yes", expect=3).stderr
+    assert ("YBX-6004" in refusal, "FOR ALL TABLES" in refusal, "recover" in refusal) == (True, True, True)

@@ -5,7 +5,6 @@ from difflib import get_close_matches
 
 from yb_extract.errors import Code
 from yb_extract.extract.checks.survey import Finding, Survey, error, note, warning
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.publisher import publish_by_hand
 from yb_extract.source import heartbeat, publications, sql
 from yb_extract.source.dialect import YugabyteDialect
@@ -74,7 +73,7 @@ def _server(facts: Survey) -> Iterator[Finding]:
         )
     if registration and facts.settings.plugin not in (None, registration.slot.plugin):
         message = f"the slot was made with plugin {registration.slot.plugin}, and keeps it"
-        yield warning(Code.SERVER_CAVEAT, message, NEW_SLOT)
+        yield warning(Code.SERVER_CAVEAT, message, "unregister and register again to change it")
 
 
 def _privileges(facts: Survey) -> Iterator[Finding]:
@@ -129,7 +128,7 @@ def _patterns(facts: Survey) -> Iterator[Finding]:
     for pattern in facts.settings.tables:
         if pattern.exact and pattern.exact not in names:
             # Once registered, a dropped table or one yet to be created must not hold up the others.
-            finding = warning if facts.state.registration else error
+            finding = error if facts.is_first_time else warning
             nearest = _nearest(display_name(*pattern.exact), [display_name(*name) for name in names])
             message = f"table {display_name(*pattern.exact)} does not exist{nearest}"
             yield finding(Code.TABLE_NOT_CAPTURABLE, message, "correct its TABLE line, or create it")
@@ -138,12 +137,12 @@ def _patterns(facts: Survey) -> Iterator[Finding]:
 
 
 def _tables(facts: Survey) -> Iterator[Finding]:
-    selection, standing, role = facts.settings.selection, facts.standing, sql.name(facts.role)
+    selection, standing, role = facts.scope.selection, facts.standing, sql.name(facts.role)
     for table in facts.selected:
         name = table.display_name
-        if found := obstacle(table, facts.dialect, facts.plugin):
-            is_new = table.relation_id not in facts.state.tables
-            finding = error if is_new and selection.names(table.lineage) else warning
+        if found := facts.scope.obstacle(table):
+            # Once registered, one table's trouble must not keep the others from starting.
+            finding = error if not facts.state.registration and selection.names(table.lineage) else warning
             yield finding(Code.TABLE_NOT_CAPTURABLE, f"{name} cannot be captured: {found.reason}", found.fix)
             continue
         if not table.is_published and not (facts.owns_publication and table.is_owned):

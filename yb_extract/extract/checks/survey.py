@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.extract.scope import Scope
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.source import gflags, heartbeat, publications, sql
 from yb_extract.source.catalog import Catalog, CatalogTable, Listing
@@ -60,7 +61,7 @@ class Survey:
     role: str
     database: str
     slot_name: str
-    plugin: str
+    scope: Scope
     standing: Standing
     slots: list[Slot]
     heartbeat: heartbeat.Objects
@@ -72,6 +73,14 @@ class Survey:
     flags: ClusterFlags
 
     @property
+    def plugin(self) -> str:
+        return self.scope.plugin
+
+    @property
+    def is_first_time(self) -> bool:
+        return not (self.state.registration or self.state.tables)
+
+    @property
     def owns_publication(self) -> bool:
         return not self.settings.publications
 
@@ -80,9 +89,9 @@ def publication_names(settings: ExtractSettings) -> tuple[str, ...]:
     return settings.publications or (publications.own_publication(settings.group),)
 
 
-def open_catalog(settings: ExtractSettings, dialect: Dialect) -> Catalog:
+def open_catalog(settings: ExtractSettings, scope: Scope) -> Catalog:
     names = publication_names(settings)
-    return Catalog(dialect, names, settings.selection.wants, "" if settings.publications else names[0])
+    return Catalog(scope.dialect, names, scope.selection.wants, "" if settings.publications else names[0])
 
 
 async def read_flags(server: Server, settings: ExtractSettings) -> ClusterFlags:
@@ -95,14 +104,14 @@ async def read_flags(server: Server, settings: ExtractSettings) -> ClusterFlags:
 
 async def survey(server: Server, settings: ExtractSettings, state: TrailState) -> Survey:
     connection, dialect, registration = server.control, server.dialect, state.registration
-    catalog = open_catalog(settings, dialect)
+    scope = Scope.of(settings, dialect, state)
+    catalog = open_catalog(settings, scope)
     if settings.plugin == "pgoutput" and dialect.freezes_replica_identity:  # any published table matters
         await catalog.read(connection)
         tables = await catalog.read(connection, also=catalog.listing.lineages)
     else:
         tables = await catalog.read(connection)
-    selection = settings.selection
-    selected = [table for table in tables.values() if selection.wants(table.lineage)]
+    selected = [table for table in tables.values() if scope.selection.wants(table.lineage)]
     ours = f"FROM pg_class c WHERE c.oid = ANY({sql.oids(table.relation_id for table in selected)})"
     [standing] = await connection.fetch(
         f"""SELECT rolsuper OR rolreplication AS may_replicate,
@@ -131,7 +140,7 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         slot_name=registration.slot.name
         if registration
         else slot_name(settings.group, server.identity.database_oid),
-        plugin=registration.slot.plugin if registration else settings.plugin or dialect.default_plugin,
+        scope=scope,
         standing=standing,
         slots=await read_slots(connection),
         heartbeat=await heartbeat.read_objects(connection),

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from yb_extract.errors import Code
 from yb_extract.extract.checks.survey import Finding, Survey, error, note, warning
-from yb_extract.extract.eligibility import obstacle
 from yb_extract.extract.refresh import applies_changes_at_commit
 from yb_extract.source import gflags, sql
 from yb_extract.source.dialect.yugabyte import Release
@@ -106,7 +105,7 @@ def _flags(facts: Survey, *, is_periodic: bool) -> Iterator[Finding]:
 
 
 def _identities(facts: Survey) -> Iterator[Finding]:
-    tables = [table for table in facts.selected if not obstacle(table, facts.dialect, facts.plugin)]
+    tables = [table for table in facts.selected if not facts.scope.obstacle(table)]
     need_images = [table.display_name for table in tables if table.replica_identity in "df"]
     if need_images and not any(
         facts.flags.is_on_everywhere(f, gflags.TSERVER) for f in gflags.BEFORE_IMAGE_CURES

@@ -6,22 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from yb_extract.extract import layouts
-from yb_extract.extract.capture import Capture
-from yb_extract.extract.clock import Clock
 from yb_extract.extract.ledger import Ledger
-from yb_extract.extract.pump import Pump
-from yb_extract.extract.sink import Sink
-from yb_extract.extract.watcher import CatalogWatcher
-from yb_extract.params.settings import ExtractSettings
+from yb_extract.extract.parts import Parts
 from yb_extract.source import catalog_sql
-from yb_extract.source.catalog import Catalog, CatalogTable
+from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.chunks import ChunkQueries, plan_chunks
 from yb_extract.source.connection import Connection
-from yb_extract.source.server import Server
 from yb_extract.source.snapshots import Snapshot, read_writers, take_snapshot
 from yb_extract.trail.state import Table
 
-_WRITER_POLL_SECONDS = 0.1
+_WRITER_POLL_SECONDS = 0.01
+_WORTH_MENTIONING_SECONDS = 0.5
 # A chunk with a selective row filter can be silent for long; a dead node is noticed by the heartbeat.
 _PATIENCE_FACTOR = 20
 
@@ -42,16 +37,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class LoadContext:
-    settings: ExtractSettings
-    server: Server
-    catalog: Catalog
-    ledger: Ledger
-    capture: Capture
-    pump: Pump
-    sink: Sink
-    clock: Clock
-    watcher: CatalogWatcher
+class LoadContext(Parts):
     pace: Pace
     waiting_for: dict[int, str]
     """Why a table's load is not moving, for `info`."""
@@ -73,8 +59,9 @@ class Plan:
 class TableReader:
     """One load connection, opened when it is needed."""
 
-    def __init__(self, context: LoadContext) -> None:
+    def __init__(self, context: LoadContext, should_give_way: Callable[[float], bool]) -> None:
         self._context = context
+        self._should_give_way = should_give_way
         self._connection: Connection | None = None
 
     async def connection(self) -> Connection:
@@ -97,25 +84,31 @@ class TableReader:
         context, connection = self._context, await self.connection()
         digest = await self.digest(relation_id)
         entry = await context.catalog.read_one(connection, relation_id)
-        if entry is None:
+        if entry is None or not (entry.key or context.server.dialect.streams_keyless_tables):
             return None
         publications = context.ledger.registration.publications
         queries = await plan_chunks(connection, context.server.dialect, entry, publications)
         table = context.ledger.tables.get(relation_id)
         return Plan(table, entry, queries, digest) if table and layouts.is_settled(table, entry) else None
 
-    async def wait_out_writers(self, table: Table, on_snapshot: Callable[[Snapshot], None]) -> None:
-        """What a transaction wrote before the table was published is never streamed, so it must be read."""
+    async def wait_out_writers(self, table: Table, on_snapshot: Callable[[Snapshot], None]) -> bool:
+        """What a transaction wrote before the table was published is never streamed, so it must be read.
+
+        False if the wait was given up for the sake of other tables.
+        """
         if not self._context.server.dialect.has_transaction_ids:
-            return
-        connection = await self.connection()
+            return True
+        connection, started = await self.connection(), time.monotonic()
         writers = await read_writers(connection, table.relation_id)
-        try:
-            while writers:
+        while writers:
+            waited_seconds = time.monotonic() - started
+            if waited_seconds > _WORTH_MENTIONING_SECONDS:
                 listed = ", ".join(map(str, sorted(writers)[:5]))
                 self._context.waiting_for[table.relation_id] = f"waiting for open transaction {listed} to end"
-                await asyncio.sleep(_WRITER_POLL_SECONDS)
-                on_snapshot(await take_snapshot(connection))
-                writers &= await read_writers(connection, table.relation_id)
-        finally:
-            self._context.waiting_for.pop(table.relation_id, None)
+                if self._should_give_way(waited_seconds):
+                    return False
+            await asyncio.sleep(min(_WRITER_POLL_SECONDS + waited_seconds / 4, _WORTH_MENTIONING_SECONDS))
+            on_snapshot(await take_snapshot(connection))
+            writers &= await read_writers(connection, table.relation_id)
+        self._context.waiting_for.pop(table.relation_id, None)
+        return True

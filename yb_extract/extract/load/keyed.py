@@ -47,9 +47,10 @@ class KeyedLoad:
         self._scan = Scan(plan.queries, start, table_bytes, self._chunk_bytes, most_rows)
 
     async def run(self) -> None:
-        attempt = self._tracker.begin_attempt(self._plan.table.layout)
+        attempt = self._tracker.begin_attempt(self._plan.table)
         try:
-            await self._reader.wait_out_writers(self._plan.table, self._tracker.forget_visible)
+            if not await self._reader.wait_out_writers(self._plan.table, self._tracker.forget_visible):
+                return
             while self._is_wanted(attempt):
                 can_fetch = self._tracker.moved_keys and (self._fetch is None or self._fetch.done())
                 if self._is_full() or (self._scan.place.scanned and self._in_flight and not can_fetch):
@@ -72,10 +73,17 @@ class KeyedLoad:
         return len(self._in_flight) >= _IN_FLIGHT_CHUNKS or sum(size for _, size in self._in_flight) >= budget
 
     async def _send_chunk(self, attempt: Attempt, *, fetch: bool) -> bool:
-        """False if the table was altered, so that the chunk may not be what the layout says."""
+        """False if the attempt must end, as when the table was altered under the chunk."""
         clock, connection = self._context.clock, await self._reader.connection()
         keys = tuple(self._tracker.moved_keys)[: self._fetch_size] if fetch else ()
-        await clock.schedule(at_once(partial(self._tracker.low_watermark, attempt)))
+        low = await clock.schedule(at_once(partial(self._tracker.low_watermark, attempt)))
+        if self._tracker.has_met_invisible_commit:
+            # Behind a slow standby some commit nearly always is, so from now on we wait for them first.
+            await low
+            if self._tracker.has_unproven_commits and not await self._reader.wait_out_writers(
+                self._plan.table, lambda _: None
+            ):
+                return False
         snapshot = (
             await take_snapshot(connection) if self._context.server.dialect.has_transaction_ids else None
         )

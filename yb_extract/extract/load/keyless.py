@@ -71,7 +71,8 @@ class KeylessLoad:
             held = _HeldChanges(file, context)
             if not await context.pump.between_transactions(partial(self._begin, held)):
                 return
-            await self._reader.wait_out_writers(self._plan.table, lambda _: None)
+            if not await self._reader.wait_out_writers(self._plan.table, lambda _: None):
+                return
             if snapshot := await self._copy():
                 self._reader.close()
                 await (await context.clock.schedule(partial(self._finish, held, snapshot)))

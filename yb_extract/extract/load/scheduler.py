@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.2
 _REST_SECONDS = 2.0
+_TURN_SECONDS = 30
 _MOST_UNKNOWN_ERRORS = 3
 _GUESSED_ROW_BYTES = 150
 
@@ -59,6 +60,7 @@ class Loader:
             self._unknown_errors.pop(relation_id, None)
         if update.op in ("load_end", "forget"):
             self._sizes.pop(relation_id, None)
+            self._context.waiting_for.pop(relation_id, None)
 
     def _track(self, relation_id: int) -> Tracker:
         if relation_id not in self._trackers:
@@ -91,7 +93,7 @@ class Loader:
     async def work(self) -> None:
         """One of these runs for each load connection."""
         await self._context.watcher.has_caught_up.wait()
-        reader = TableReader(self._context)
+        reader = TableReader(self._context, self._should_give_way)
         try:
             while True:
                 if table := await self._choose(reader):
@@ -113,12 +115,22 @@ class Loader:
             and self._resting_until.get(table.relation_id, 0) <= now
         ]
 
+    def _rank(self, table: Table) -> tuple[float, int]:
+        """Those that were held up go last, and take turns."""
+        is_held_up = table.relation_id in self._context.waiting_for
+        tried_at = self._resting_until.get(table.relation_id, 0) if is_held_up else 0
+        return tried_at, self._sizes[table.relation_id].bytes
+
+    def _should_give_way(self, waited_seconds: float) -> bool:
+        held_up = self._context.waiting_for
+        return any(t.relation_id not in held_up or waited_seconds > _TURN_SECONDS for t in self._candidates())
+
     async def _choose(self, reader: TableReader) -> Table | None:
         await self._measure(
             reader, [t.relation_id for t in self._candidates() if t.relation_id not in self._sizes]
         )
         measured = [table for table in self._candidates() if table.relation_id in self._sizes]
-        for table in sorted(measured, key=lambda table: self._sizes[table.relation_id].bytes):
+        for table in sorted(measured, key=self._rank):
             if not self._is_too_big(table):
                 return table
         return None

@@ -31,9 +31,13 @@ class Chunk:
 class Attempt:
     """A run of chunks under one layout. Once one is refused, all behind it are too."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, planned: Table) -> None:
+        self._planned = planned
         self.is_spoiled = False
+
+    def holds_for(self, table: Table) -> bool:
+        planned = self._planned.layout.number, self._planned.fingerprint.storage
+        return (table.layout.number, table.fingerprint.storage) == planned and not table.load_due
 
 
 class Tracker:
@@ -43,6 +47,7 @@ class Tracker:
         self._relation_id = relation_id
         load = ledger.tables[relation_id].load
         self.moved_keys: dict[Key, None] = dict.fromkeys(load.moved_keys if load else ())
+        self.has_met_invisible_commit = False
         self._has_lost_count = False
         self._attempt: Attempt | None = None
         self._window: Window | None = None
@@ -59,9 +64,9 @@ class Tracker:
             self._keyed = layout, [layout.column_names.index(name) for name in layout.key]
         return self._keyed[1]
 
-    def begin_attempt(self, layout: Layout) -> Attempt:
+    def begin_attempt(self, planned: Table) -> Attempt:
         self.end_attempt()
-        self._attempt = Attempt(layout)
+        self._attempt = Attempt(planned)
         return self._attempt
 
     def end_attempt(self) -> None:
@@ -73,8 +78,14 @@ class Tracker:
     def forget_visible(self, snapshot: Snapshot) -> None:
         self._unproven_xids = {xid for xid in self._unproven_xids if not snapshot.sees(xid)}
 
+    @property
+    def has_unproven_commits(self) -> bool:
+        return bool(self._unproven_xids)
+
     def low_watermark(self, attempt: Attempt) -> None:
         if not attempt.is_spoiled:
+            if self._window:  # its chunk was thrown away
+                self._unproven_xids |= self._window.xids
             self._window = Window()
 
     def high_watermark(self, attempt: Attempt, chunk: Chunk) -> None:
@@ -84,13 +95,10 @@ class Tracker:
         table, window, self._window = self._table, self._window, None
         if chunk.snapshot:
             self.forget_visible(chunk.snapshot)
-        if not (table and table.load and window) or window.is_overfull or self._unproven_xids:
+        self.has_met_invisible_commit |= self.has_unproven_commits
+        if not (table and table.load and window and attempt.holds_for(table)):
             return self.end_attempt()
-        if (
-            table.layout.number != attempt.layout.number
-            or table.load_due
-            or table.fingerprint.storage is None
-        ):
+        if window.is_overfull or self.has_unproven_commits:
             return self.end_attempt()
         self._unproven_xids = window.xids
         rows = table.load.rows + chunk.rows

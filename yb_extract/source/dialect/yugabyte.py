@@ -95,6 +95,10 @@ class YugabyteDialect(Dialect):
         # confirmed_flush_lsn only repeats what a client sent; this is the last commit that it covered.
         return slot.restart_lsn
 
+    def confirmed_micros(self, slot: Slot) -> int:
+        """The commit time behind which the slot would start again."""
+        return (slot.yb_restart_commit_ht or 0) >> _LOGICAL_CLOCK_BITS
+
     def resends_last_commit(self, progress: Progress, slot: Slot) -> bool:
         return False
 

@@ -1,0 +1,21 @@
+"""`schema diff`: the recorded layouts against the catalog."""
+
+from yb_extract.extract import guard
+from yb_extract.extract.checks.survey import open_catalog
+from yb_extract.extract.group import Group
+from yb_extract.extract.guard import Drift
+from yb_extract.extract.scope import Scope
+from yb_extract.params.settings import ExtractSettings
+from yb_extract.source.server import Server, reach
+from yb_extract.trail.state import TrailState
+
+
+async def read_drifts(server: Server, settings: ExtractSettings, state: TrailState) -> list[Drift]:
+    catalog = open_catalog(settings, Scope.of(settings, server.dialect, state))
+    return guard.drifts(state.tables.values(), await catalog.read(server.control, also=state.tables))
+
+
+async def diff(group: Group) -> list[Drift]:
+    end, _ = group.registered_trail()
+    async with reach(group.address) as server:
+        return await read_drifts(server, group.settings, end.state)

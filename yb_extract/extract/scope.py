@@ -1,0 +1,90 @@
+"""Which tables an Extract wants, and which of them can be streamed safely. No I/O."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from yb_extract.params.names import Selection
+from yb_extract.params.settings import ExtractSettings
+from yb_extract.source import sql
+from yb_extract.source.catalog import CatalogTable
+from yb_extract.source.dialect import Dialect
+from yb_extract.trail.state import TrailState
+
+_NOTHING, _CHANGE = "n", "c"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    fix: str
+    loses_changes: bool = True
+    """Otherwise the server refuses what it cannot stream, so a table that is captured already may stay."""
+    needs_only_a_new_slot: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.fix}"
+
+
+@dataclass(frozen=True)
+class Scope:
+    group: str
+    selection: Selection
+    dialect: Dialect
+    plugin: str
+    frozen_identities: dict[int, str] | None
+    """None while the catalog's identities are the ones that count."""
+
+    @classmethod
+    def of(cls, settings: ExtractSettings, dialect: Dialect, state: TrailState) -> Self:
+        registration, choices = state.registration, state.choices
+        return cls(
+            settings.group,
+            Selection(settings.tables, settings.excluded_tables, choices.added, choices.removed),
+            dialect,
+            registration.slot.plugin if registration else settings.plugin or dialect.default_plugin,
+            registration.frozen_identities if registration and dialect.freezes_replica_identity else None,
+        )
+
+    def captures(self, table: CatalogTable) -> bool:
+        return self.selection.wants(table.lineage) and not self.obstacle(table)
+
+    def obstacle(self, table: CatalogTable) -> Obstacle | None:
+        alter = f"ALTER TABLE {sql.name(*table.name)}"
+        if not table.is_logged:
+            return Obstacle("it is unlogged, so its changes are never streamed", f"{alter} SET LOGGED")
+        if table.is_published_as_root:
+            return Obstacle(
+                "publish_via_partition_root hides its name, and a TRUNCATE of it",
+                "use a publication with publish_via_partition_root = false",
+            )
+        if table.unsent_attnums.intersection(table.key) or not table.columns:
+            return Obstacle("the stream would not send all of its key", "key it on published, plain columns")
+        if not table.key and not self.dialect.streams_keyless_tables:
+            reason = f"it has no primary key, which {self.dialect.product} needs"
+            return Obstacle(reason, f"{alter} ADD PRIMARY KEY (...)")
+        if not table.key and table.replica_identity != "f":
+            return Obstacle(
+                "it has no usable key, so once published the server would refuse its updates and deletes",
+                f"{alter} ADD PRIMARY KEY (...), or {alter} REPLICA IDENTITY FULL",
+                loses_changes=False,
+            )
+        return self._identity_obstacle(table, f"{alter} REPLICA IDENTITY DEFAULT")
+
+    def _identity_obstacle(self, table: CatalogTable, mend: str) -> Obstacle | None:
+        has_lost_index = table.replica_identity == "i" and not table.has_identity_index
+        problem = self._identity_problem(_NOTHING if has_lost_index else table.replica_identity)
+        if self.frozen_identities is None:
+            loses_changes = not self.dialect.refuses_updates_without_identity
+            return Obstacle(problem, mend, loses_changes) if problem else None
+        new_slot = f"give it a new slot with `yb-extract recover {self.group}`"
+        if frozen := self._identity_problem(self.frozen_identities.get(table.relation_id, _CHANGE)):
+            fix = f"{mend}, then {new_slot}" if problem else new_slot
+            return Obstacle(f"in this slot, {frozen}", fix, needs_only_a_new_slot=not problem)
+        return Obstacle(problem, mend, loses_changes=False) if problem else None
+
+    def _identity_problem(self, identity: str) -> str | None:
+        if identity == _NOTHING:
+            return "it has no replica identity"
+        if identity == _CHANGE and self.plugin == "pgoutput":
+            return "its replica identity is CHANGE, which the pgoutput plugin cannot stream"
+        return None
