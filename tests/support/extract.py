@@ -135,8 +135,8 @@ class Extract:
     def copies(self, **options):
         return replay(TrailReader(self.trail), **options)
 
-    def assert_equal(self, *tables, schema="public"):
-        copies = self.copies()
+    def assert_equal(self, *tables, schema="public", **options):
+        copies = self.copies(**options)
         for table in tables:
             assert copies[schema, table].state == "live", table
             assert copies[schema, table].rows() == self.source.rows(table, schema), table

@@ -7,6 +7,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from urllib.parse import urlsplit
 
+_COPY_BOTH_RESPONSE = b"W\0\0\0\7\0\0\0"
+
 
 def _in_background(job, *arguments):
     threading.Thread(target=job, args=arguments, daemon=True).start()
@@ -56,7 +58,7 @@ class Proxy:
                     self._streams.add(client)
                 if client in self._swallowed:
                     continue
-                if self._delay_seconds and destination in self._streams:
+                if self._delay_seconds and destination in self._streams and data != _COPY_BOTH_RESPONSE:
                     self._late.put((time.monotonic() + self._delay_seconds, destination, data))
                 else:
                     destination.sendall(data)

@@ -4,8 +4,10 @@ from tests.support.sources import in_order
 
 
 class Copy:
-    def __init__(self, layout):
+    def __init__(self, layout, gaps_come_late):
         self.layout = layout
+        self.collisions = []
+        self._gaps_come_late = gaps_come_late
         self.state = "live"
         self._rows = {}
         self._added = 0
@@ -44,7 +46,7 @@ class Copy:
 
     def apply(self, record):
         if record.op == "gap":
-            self.state = "stale"
+            self.state, self.collisions = "stale", []
         elif record.op in ("load_begin", "truncate"):
             self._rows = {}
             self.state = "loading" if record.op == "load_begin" else self.state
@@ -61,9 +63,9 @@ class Copy:
         is_live = self.state == "live"
         if record.op == "insert":
             assert set(record.after) == set(self.layout.column_names), f"{record} is partial"
-            assert not (is_live and self.layout.key and self._key(record.after) in self._rows), (
-                f"{record} again"
-            )
+            if is_live and self.layout.key and self._key(record.after) in self._rows:
+                assert self._gaps_come_late, f"{record} again"
+                self.collisions.append(record)
             self._put(dict(record.after))
             return
         row = self._take(record.before or record.after)
@@ -72,8 +74,12 @@ class Copy:
             self._put(row | record.after)
 
 
-def replay(records, on_commit=lambda copies: None):
-    """Each table's copy, by (schema, table)."""
+def replay(records, on_commit=lambda copies: None, gaps_come_late=False):
+    """Each table's copy, by (schema, table).
+
+    After YugabyteDB's silent TRUNCATE or rewrite, an insert can meet its own key before the gap is written.
+    With `gaps_come_late` that passes, provided that the gap does follow.
+    """
     copies, position, is_open = {}, None, False
     for record in records:
         assert position is None or (record.position > position and str(record.position) > str(position))
@@ -92,6 +98,7 @@ def replay(records, on_commit=lambda copies: None):
         elif name in copies:
             copies[name].change_layout(record.layout)
         else:
-            copies[name] = Copy(record.layout)
+            copies[name] = Copy(record.layout, gaps_come_late)
     assert not is_open
+    assert not any(copy.collisions for copy in copies.values())
     return copies

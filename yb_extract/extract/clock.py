@@ -30,6 +30,7 @@ class Clock:
         self, server: Server, row: HeartbeatRow, claimed: Token, interval_seconds: float, publication: str
     ) -> None:
         self._publication = publication
+        self.seconds_since = server.seconds_since
         self._server = server
         self._row = row
         self._token = claimed

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
@@ -69,7 +68,7 @@ class Engine:
         self.clock = clock = Clock(
             server, HeartbeatRow(group.name), token, settings.heartbeat_seconds, self._beats
         )
-        self.publisher = Publisher(ledger, scope)
+        self.publisher = Publisher(ledger, scope, server.seconds_since)
         self.catalog = catalog = open_catalog(settings, scope)
         self._relations = relations = RelationCache(ledger, scope, self.publisher.why_unpublished)
         self._capture = capture = Capture(ledger, relations, dialect, heartbeat_oid, token, group.name)
@@ -103,7 +102,6 @@ class Engine:
 
     async def start(self, slot: Slot) -> None:
         server, progress, registration = self.server, self._end.progress, self.ledger.registration
-        self.publisher.clock_offset_seconds = await server.now_micros() / 1e6 - time.time()
         self._relations.retire_unselected()
         if server.dialect.has_gflags:
             refresh.follow_flags(self.ledger, await self._read_flags(), self._group.settings.refresh_seconds)

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -35,13 +34,13 @@ def publish_by_hand(table: CatalogTable, publication: str) -> str:
 
 
 class Publisher:
-    def __init__(self, ledger: Ledger, scope: Scope) -> None:
+    def __init__(self, ledger: Ledger, scope: Scope, seconds_since: Callable[[int], float]) -> None:
+        self._seconds_since = seconds_since
         self._ledger = ledger
         self._scope = scope
         self._publication = ledger.registration.publications[0]
         self._refusals: dict[int, str] = {}
         self.untracked_after_seconds: float = _DEFAULT_UNTRACKED_SECONDS
-        self.clock_offset_seconds = 0.0
 
     def why_unpublished(self, table: CatalogTable) -> str:
         if found := self._scope.obstacle(table):
@@ -106,7 +105,7 @@ class Publisher:
         registration = self._ledger.registration
         if table.relation_id not in registration.untracked_at_risk:
             return False
-        age_seconds = time.time() + self.clock_offset_seconds - registration.created_micros / 1e6
+        age_seconds = self._seconds_since(registration.created_micros)
         return (
             age_seconds + (registration.refresh_seconds or 0)
             > self.untracked_after_seconds * _UNTRACKED_MARGIN

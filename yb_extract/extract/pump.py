@@ -56,7 +56,7 @@ class Pump:
             del messages  # a huge value must not stay in memory while the stream is quiet
             self._answer_keepalive()
             await self._sink.wait_for_room()
-            messages = await self._stream.read()
+            messages = await self._stream.read(self._clock.seconds_since(self._ledger.micros))
 
     async def send_status(self) -> None:
         """On a timer of its own, so that the server hears from us while the disk stalls."""

@@ -50,10 +50,8 @@ class RelationCache:
             self._ledger.retire(known, f"it was renamed to {found.name}")
         elif known:
             layout = layouts.successor(known.layout, found, ahead)
-            doubt = layouts.layout_doubt(known, layout)
-            storage = known.fingerprint.storage
-            if layout.changes and layout.number != known.layout.number and ahead and storage:
-                doubt = doubt or (layouts.REWRITTEN if ahead.fingerprint.storage != storage else None)
+            foreseen = self._foreseen_doubt(known, layout, ahead) if ahead else None
+            doubt = layouts.layout_doubt(known, layout) or foreseen
             last_attnum = max([known.last_attnum, *(column.attnum or 0 for column in layout.columns)])
             self._change(known, replace(known, layout=layout, last_attnum=last_attnum), doubt)
         elif self._selection.wants(lineage) and not (ahead and self._scope.obstacle(ahead)):
@@ -65,6 +63,15 @@ class RelationCache:
             self._ledger.gap(table_now, reason, load_due="")
         if self._ledger.tables.get(wire.relation_id) is not known:
             self._moved_by_stream.add(wire.relation_id)
+
+    def _foreseen_doubt(self, known: Table, layout: Layout, ahead: CatalogTable) -> str | None:
+        """A gap that the next catalog reading is bound to bring is better written before these rows."""
+        found = self._scope.obstacle(ahead)
+        if found and found.loses_changes:
+            return found.reason
+        has_new_storage = known.fingerprint.storage not in (None, ahead.fingerprint.storage)
+        may_be_a_truncate_ahead = self._dialect.streams_truncate and layout.number == known.layout.number
+        return layouts.REWRITTEN if has_new_storage and not may_be_a_truncate_ahead else None
 
     def truncated(self, table: Table, xid: int) -> None:
         """The stream has explained the storage that this transaction gave the table, whichever that is."""

@@ -18,7 +18,8 @@ def describe_trail(status: Status, end: TrailEnd) -> None:
     _describe(status, end.state, end.progress, (end.header.sequence, end.whole_offset))
     captured = {(table.schema, table.table) for table in status.tables}
     status.tables += [table for table in uncaptured if (table.schema, table.table) not in captured]
-    status.lag_seconds = _seconds_since(end.progress.commit_micros, 0) if end.state.registration else None
+    age_seconds = round(max(0, time.time() - end.progress.commit_micros / 1e6), 3)
+    status.lag_seconds = age_seconds if end.state.registration else None
 
 
 def describe_engine(status: Status, engine: Engine, settings: ExtractSettings) -> None:
@@ -29,8 +30,7 @@ def describe_engine(status: Status, engine: Engine, settings: ExtractSettings) -
         format_lsn(engine.pump.confirmed_lsn) if engine.pump.confirmed_lsn else status.confirmed_lsn
     )
     # Between two heartbeats nothing is outstanding, so that time is no lag.
-    offset = engine.publisher.clock_offset_seconds
-    behind = _seconds_since(progress.commit_micros, offset) - settings.heartbeat_seconds
+    behind = engine.server.seconds_since(progress.commit_micros) - settings.heartbeat_seconds
     status.lag_seconds = round(max(behind, engine.clock.round_trip_seconds), 3)
     for table, shown in zip(state.tables.values(), status.tables, strict=True):
         if table.load:
@@ -71,7 +71,3 @@ def _table_status(table: Table, state: TrailState) -> TableStatus:
     elif table.published_micros:
         shown.reason += "; it waits for cdcsdk_enable_dynamic_table_support to be turned on"
     return shown
-
-
-def _seconds_since(micros: int, clock_offset_seconds: float) -> float:
-    return round(max(0, time.time() + clock_offset_seconds - micros / 1e6), 3)

@@ -20,6 +20,7 @@ class _Facts(Struct):
     database: str
     database_oid: int
     role: str
+    now: float
 
 
 @dataclass
@@ -28,6 +29,11 @@ class Server:
     dialect: Dialect
     identity: SourceIdentity
     role: str
+    clock_offset_seconds: float
+
+    def seconds_since(self, micros: int) -> float:
+        """By the server's clock, without asking it."""
+        return time.time() + self.clock_offset_seconds - micros / 1e6
 
     async def connect(self, purpose: str, *, replication: bool = False) -> Connection:
         """All of a session's connections go to one node, so that they share its clock."""
@@ -75,12 +81,13 @@ async def reach(address: Address) -> AsyncIterator[Server]:
         await _prepare(control, dialect)
         [facts] = await control.fetch(
             f"""SELECT {dialect.system_id_sql}::text AS system_id, datname AS database,
-                       oid::bigint AS database_oid, current_user AS role
+                       oid::bigint AS database_oid, current_user AS role,
+                       extract(epoch FROM clock_timestamp()) AS now
                 FROM pg_database WHERE datname = current_database()""",
             _Facts,
         )
         identity = SourceIdentity(dialect.product, facts.system_id, facts.database, facts.database_oid)
-        server = Server(control, dialect, identity, facts.role)
+        server = Server(control, dialect, identity, facts.role, facts.now - time.time())
         try:
             yield server
         finally:

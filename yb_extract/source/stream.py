@@ -12,7 +12,10 @@ from yb_extract.trail.records import format_lsn
 PURPOSE = "stream"
 _BATCH_BYTES = 256 * 1024
 # Being woken for every message costs both sides more than the messages do, so we nap after a small read.
-_NAP_SECONDS = 0.001
+# A stream that is behind anyway naps longer: with our window full, the server sends in big packets.
+_SHORTEST_NAP_SECONDS = 0.001
+_LONGEST_NAP_SECONDS = 0.02
+_NAP_SHARE_OF_LAG = 0.02
 
 
 class ReplicationStream:
@@ -42,8 +45,9 @@ class ReplicationStream:
         """Time spent waiting for the server. Waiting for our own disk is not its silence."""
         return 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
 
-    async def read(self) -> list[bytes]:
-        await asyncio.sleep(_NAP_SECONDS if self._is_drained else 0)
+    async def read(self, lag_seconds: float = 0) -> list[bytes]:
+        nap_seconds = max(_SHORTEST_NAP_SECONDS, min(lag_seconds * _NAP_SHARE_OF_LAG, _LONGEST_NAP_SECONDS))
+        await asyncio.sleep(nap_seconds if self._is_drained else 0)
         while not self._has_ended:
             messages, size, self._has_ended = self._connection.read_copy(_BATCH_BYTES)
             if messages:

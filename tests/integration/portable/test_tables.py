@@ -166,6 +166,7 @@ def test_random_dml_ddl_kills_and_recoveries_replay_to_the_source(source, extrac
             extract.run("recover", "--yes")
         extract.catch_up()
 
-        extract.assert_equal(*meddler.tables)
-        live = {table for (_, table), copy in extract.copies().items() if copy.state != "stale"}
+        extract.assert_equal(*meddler.tables, gaps_come_late=source.is_yugabyte)
+        copies = extract.copies(gaps_come_late=source.is_yugabyte)
+        live = {table for (_, table), copy in copies.items() if copy.state != "stale"}
         assert live == set(meddler.tables)

@@ -185,9 +185,13 @@ def test_a_heartbeat_that_no_longer_comes_back_is_a_clear_stop(extract):
     extract.assert_equal("t")
 
 
-def test_watching_the_catalog_takes_the_same_queries_for_any_number_of_tables(postgres, pg_extract, monkeypatch):
+def test_watching_the_catalog_takes_the_same_queries_for_any_number_of_tables(
+    postgres, pg_extract, monkeypatch
+):
     sent, query = [], Connection.query
-    monkeypatch.setattr(Connection, "query", lambda self, statement: sent.append(statement) or query(self, statement))
+    monkeypatch.setattr(
+        Connection, "query", lambda self, statement: sent.append(statement) or query(self, statement)
+    )
 
     async def count_queries():
         async with reach(Group.load(Home(pg_extract.home), "EXT1").address) as server:
