@@ -1,13 +1,13 @@
 """What a client written for PostgreSQL gets wrong on YugabyteDB."""
 
 import time
-from itertools import pairwise
 
 import psycopg
 import pytest
 
 from tests.support.sources import RELEASES
 from tests.support.workload import writers
+from yb_extract.source.slots import parse_lsn
 
 CAN_SEND_IMAGES = {"cdc_send_null_before_image_if_not_exists": True}
 
@@ -33,17 +33,20 @@ def test_a_keepalive_that_runs_ahead_of_its_rows_is_never_confirmed(make_double,
 
 
 def test_the_commit_at_the_next_hybrid_time_is_not_confirmed_away(make_double, extract_on):
-    source = make_double(lsn_type="HYBRID_TIME", adjacent_commit_seconds=0.5, stream_delay_seconds=0.3)
-    extract = extract_on(source).register()
-    with writers(source, insert_one, seed=3, count=1, pause_seconds=0.02):
-        for _ in range(4):
-            before = len(extract.records("insert"))
-            extract.launch().wait_for_records(before + 25, "insert")
-            extract.kill()
+    source = make_double(lsn_type="HYBRID_TIME", adjacent_commit_seconds=3600)
+    extract = extract_on(source).register("HEARTBEATINTERVAL 1H\nTABLE public.t;").start()
+    source.double.set_switch("stream_delay_seconds", 4)
+    source.sql("INSERT INTO t VALUES (1)", "SELECT pg_sleep(3)", "INSERT INTO t VALUES (2)")
+    # The server has read both commits when it delivers the first, and then holds the second back.
+    extract.wait_for_records(1, "commit")
+    source.double.set_switch("stream_delay_seconds", 3600)
+    [first] = extract.records("commit")
+    extract.wait_until(lambda: parse_lsn(source.slots()[0]["confirmed_flush_lsn"]) >= first.commit_lsn)
+    extract.kill()
+    source.double.set_switch("stream_delay_seconds", 0.02)
     extract.catch_up()
 
-    lsns = [commit.commit_lsn for commit in extract.records("commit")]
-    assert any(later == earlier + 1 for earlier, later in pairwise(lsns))
+    assert [commit.commit_lsn - first.commit_lsn for commit in extract.records("commit")] == [0, 1]
     extract.assert_equal("t")
 
 
