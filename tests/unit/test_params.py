@@ -94,6 +94,7 @@ def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
         ("TABLE a.b,\n COLSEXCEPT (secret);", ":5: TABLE takes one name and no options"),
         ('TABLE a."b;', ":4: a quote is opened and not closed"),
         ("TABLE a.\u201cB\u201d;", ":4: this line has a typographic quotation mark"),
+        ("\x1b[32mTABLE a.b;", ":4: this line has control characters"),
         ("TABLE ?UNSET.*;", ":4: the environment variable UNSET is not set"),
         ("TABLE a.b;\nEXTTRAIL ./dirdat/ea, MEGABITES 5", "did you mean MEGABYTES?"),
         (

@@ -110,7 +110,9 @@ class Cluster:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             quiet_seconds = time.time() - (self.log.latest.hybrid_time >> 12) / 1e6
-            if quiet_seconds > TICK_SECONDS / 2 and any(node.streams for node in self.nodes):
+            # A tick would part two commits that are to be adjacent.
+            is_quiet = quiet_seconds > max(TICK_SECONDS / 2, self.switches.adjacent_commit_seconds)
+            if is_quiet and any(node.streams for node in self.nodes):
                 await self.log.catch_up(tick=True)
             if self._slots_changed:
                 self._slots_changed = False

@@ -20,7 +20,7 @@ from yb_extract.trail.state import Fingerprint, Table, TableState
 log = logging.getLogger(__name__)
 
 NOT_SELECTED = "it is no longer among the tables to capture"
-_JOINED = "it joined the capture after it could have got rows"
+_JOINED = "it is new to the capture, and may have rows already"
 
 
 class RelationCache:

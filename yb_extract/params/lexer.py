@@ -15,6 +15,7 @@ _PIECE = re.compile(
 )
 _COMMENT_LINE = re.compile(r"\s*COMMENT(\s|$)", re.IGNORECASE)
 _NOT_TEXT = re.compile("[\udc80-\udcff\x00]")
+_CONTROL_CHARACTER = re.compile(r"[\x01-\x08\x0e-\x1f]")
 _TYPOGRAPHIC_QUOTE = re.compile(r"(?<![^\s.,(=])[\u2018\u2019\u201c\u201d\u201e]")
 
 
@@ -75,6 +76,10 @@ def _split_line(line: str, number: int) -> list[str]:
         depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))
     if _NOT_TEXT.search(line, 0, end):
         raise Mistake(number, "this line is not UTF-8 text", "save the file as UTF-8")
+    if _CONTROL_CHARACTER.search(line, 0, end):
+        raise Mistake(
+            number, "this line has control characters, such as a terminal's colour codes", "remove them"
+        )
     if _TYPOGRAPHIC_QUOTE.search(line, 0, end):
         raise Mistake(number, "this line has a typographic quotation mark", "type a straight one: \" or '")
     return [*pieces, line[start:end]]

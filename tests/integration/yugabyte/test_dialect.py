@@ -33,7 +33,7 @@ def test_a_keepalive_that_runs_ahead_of_its_rows_is_never_confirmed(make_double,
 
 
 def test_the_commit_at_the_next_hybrid_time_is_not_confirmed_away(make_double, extract_on):
-    source = make_double(lsn_type="HYBRID_TIME", adjacent_commit_seconds=3600)
+    source = make_double(lsn_type="HYBRID_TIME", adjacent_commit_seconds=3600, refresh_seconds=900)
     extract = extract_on(source).register("HEARTBEATINTERVAL 1H\nTABLE public.t;").start()
     source.double.set_switch("stream_delay_seconds", 4)
     source.sql("INSERT INTO t VALUES (1)", "SELECT pg_sleep(3)", "INSERT INTO t VALUES (2)")
