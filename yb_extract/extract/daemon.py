@@ -54,6 +54,7 @@ class Daemon:
         self._status = Status(group.name, "STARTING", pid=os.getpid(), started_at=time.time(), trail=trail)
         self._fault: YbxError | None = None
         self._may_recover = True
+        self._has_caught_up = False
 
     async def run(self, *, take_over: bool, until_caught_up: bool) -> None:
         run = Run(self._group, take_over, until_caught_up, asyncio.Event())
@@ -77,6 +78,11 @@ class Daemon:
                 await release_claim(run)
                 has_ended.set()
                 await reporting
+                # A thread that waits for the disk cannot be cancelled, and must not outlast the lock.
+                await loop.shutdown_default_executor()
+        if until_caught_up and not self._has_caught_up:
+            message = f"{self._group.name} was stopped before it had caught up"
+            raise YbxError(Code.INTERRUPTED, message, "run the command again; it goes on where it stopped")
 
     def _stop(self, run: Run) -> None:
         self._stop_requested.set()
@@ -121,6 +127,7 @@ class Daemon:
                 await self._pause(run, error, backoff.seconds_after(error))
                 continue
             if not run.interrupted.is_set():
+                self._has_caught_up = True
                 return
 
     async def _run_or_recover(self, run: Run) -> None:

@@ -18,6 +18,7 @@ from yb_extract.trail.state import Name, TableState
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_RETRY_SECONDS = 2
 # One to have YugabyteDB track the table again, and one to skip the window after publishing it.
 _MOST_HANDOVERS = 2
 
@@ -75,16 +76,26 @@ class RequestDesk:
             await parts.clock.at_next_beat(partial(ledger.set_choices, choices))
             await parts.sink.flush()
             raise Restart
-        async with parts.watcher.connected() as connection:
-            lineages = parts.catalog.listing.lineages
-            named = [id for id, lineage in lineages.items() if not set(lineage).isdisjoint(request.tables)]
-            catalog = await parts.catalog.read(connection, also=[*named, *ledger.tables])
-            tables = [catalog[id] for id in named if id in catalog]
-            await parts.publisher.alter(connection, tables)
+        tables = await self._publish(request)
+        while (
+            parts.publisher.is_held_up and not ledger.registration.owns_publication
+        ):  # ours is retried anyway
+            await asyncio.sleep(_RETRY_SECONDS)
+            tables = await self._publish(request)
         await parts.watcher.observe()
         return (
             request.now and request.handovers < _MOST_HANDOVERS and any(map(self._waits_for_a_slot, tables))
         )
+
+    async def _publish(self, request: Choose) -> list[CatalogTable]:
+        parts = self._parts
+        async with parts.watcher.connected() as connection:
+            lineages = parts.catalog.listing.lineages
+            named = [id for id, lineage in lineages.items() if not set(lineage).isdisjoint(request.tables)]
+            catalog = await parts.catalog.read(connection, also=[*named, *parts.ledger.tables])
+            tables = [catalog[id] for id in named if id in catalog]
+            await parts.publisher.alter(connection, tables)
+        return tables
 
     def _waits_for_a_slot(self, entry: CatalogTable) -> bool:
         parts = self._parts

@@ -68,7 +68,7 @@ class Engine:
         self.clock = clock = Clock(
             server, HeartbeatRow(group.name), token, settings.heartbeat_seconds, self._beats
         )
-        self.publisher = Publisher(ledger, scope, server.seconds_since)
+        self.publisher = Publisher(ledger, scope, server)
         self.catalog = catalog = open_catalog(settings, scope)
         self._relations = relations = RelationCache(ledger, scope, self.publisher.why_unpublished)
         self._capture = capture = Capture(ledger, relations, dialect, heartbeat_oid, token, group.name)
@@ -169,8 +169,7 @@ class Engine:
         async with self.watcher.connected() as connection:
             hosts = await gflags.read_hosts(connection)
         flags = await gflags.read_flags(hosts, settings.tserver_http_port, settings.master_http_port)
-        if limits := flags.numbers(gflags.UNTRACKED_AFTER):
-            self.publisher.untracked_after_seconds = min(limits)
+        self.publisher.flags = flags
         return flags
 
     async def _follow_flags(self) -> None:

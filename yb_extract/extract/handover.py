@@ -6,10 +6,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.extract import checks
 from yb_extract.extract.own_slots import NewSlot, drop_own_slots, make_slot
 from yb_extract.extract.parts import Parts, Restart
+from yb_extract.source.server import Server
 from yb_extract.source.slots import read_own_slots, successor_name
-from yb_extract.trail.state import Progress, Skip, TableState
+from yb_extract.trail.state import Progress, Skip, TableState, TrailState
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ async def hand_over(parts: Parts) -> None:
     async with parts.watcher.observing:
         try:
             async with parts.server.aside("handover") as server:
+                await _check_new_slot(parts, server)
                 name = successor_name(parts.ledger.registration.slot.name)
                 await drop_own_slots(
                     server, parts.settings.group, log.info, keep=parts.ledger.registration.slot.name
@@ -27,12 +30,21 @@ async def hand_over(parts: Parts) -> None:
                 made = await make_slot(server, parts.settings, parts.scope, name)
         except YbxError as error:
             log.error("%s cannot make a second slot: %s", Code.HANDOVER_FAILED.label, error.message)
+            await drop_other_slots(parts)
             return
         await (await parts.clock.schedule(partial(_cut, parts, made)))
 
 
+async def _check_new_slot(parts: Parts, server: Server) -> None:
+    """The old slot may rest on frozen facts that a new one would not get."""
+    settings = parts.settings.model_copy(update={"plugin": parts.scope.plugin})
+    state = TrailState(None, dict(parts.ledger.tables), parts.ledger.choices)
+    checks.require_no_errors(checks.findings(await checks.survey(server, settings, state)))
+
+
 async def _cut(parts: Parts, made: NewSlot) -> None:
-    ledger, new = parts.ledger, made.registration
+    ledger = parts.ledger
+    new = replace(made.registration, type_facts=ledger.registration.type_facts)
     for table in [table for table in ledger.tables.values() if table.published_micros]:
         entry = made.tables.get(table.relation_id)
         if entry and entry.fingerprint.membership == table.fingerprint.membership:  # the new slot has it

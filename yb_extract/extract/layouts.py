@@ -83,7 +83,9 @@ def layout_doubt(known: Table, layout: Layout) -> str | None:
     return columns.unexplained_values(known.layout, known.last_attnum, layout)
 
 
-def catalog_doubt(known: Table, layout: Layout, entry: CatalogTable, dialect: Dialect) -> str | None:
+def catalog_doubt(
+    known: Table, layout: Layout, entry: CatalogTable, dialect: Dialect, type_facts: dict[str, str]
+) -> str | None:
     """Asked where the stream has caught up with the catalog, so that nothing is left to explain a change."""
     was, now = known.fingerprint, entry.fingerprint
     is_only_truncated = (str(was.truncated_by), was.column_versions) == (entry.version, now.column_versions)
@@ -91,7 +93,9 @@ def catalog_doubt(known: Table, layout: Layout, entry: CatalogTable, dialect: Di
         return "it was truncated and altered, which may hide a rewrite"
     if was.storage not in (None, now.storage):
         return REWRITTEN
-    if any(now.type_facts.get(name, fact) != fact for name, fact in was.type_facts.items()):
+    if any(
+        was.type_facts.get(name, type_facts.get(name, fact)) != fact for name, fact in now.type_facts.items()
+    ):
         return "an enum label or a composite type that it uses changed"
     rows_carry_the_key = dialect.has_reliable_key_flags and known.layout.replica_identity in "di"
     if not rows_carry_the_key and columns.is_numbered(known.layout) and _key_changed(known.layout, layout):

@@ -40,15 +40,18 @@ async def make_slot(server: Server, settings: ExtractSettings, scope: Scope, nam
     if is_periodic and not (settings.refresh_seconds or flags.numbers(REFRESH_INTERVAL)):
         raise YbxError(Code.REFRESH_INTERVAL_UNKNOWN, "cannot read the gflags", "`yb-extract check NAME`")
     tables = await catalog.read(server.control)
-    identities, created_micros = catalog.listing.identities, await server.now_micros()
+    identities, type_facts = catalog.listing.identities, catalog.type_facts
+    created_micros = await server.now_micros()
     with await server.connect("register", replication=True) as connection:
         connection.timeout_seconds = _CREATE_PATIENCE_SECONDS
         await connection.query(dialect.create_slot(name, scope.plugin, settings.lsn_type))
     slot = await slots.read_slot(server.control, name)
     if slot is None:
         raise YbxError(Code.SLOT_MISSING, f"slot {name} was dropped as soon as it was made")
-    await catalog.read(server.control)
-    unpublished = set(catalog.listing.lineages) - {id for id, table in tables.items() if table.is_published}
+    existing: set[int] = set()
+    if dialect.stops_tracking_tables:
+        await catalog.read(server.control)
+        existing = set(catalog.listing.lineages)
     registration = Registration(
         source=server.identity,
         slot=slot.identity,
@@ -56,7 +59,9 @@ async def make_slot(server: Server, settings: ExtractSettings, scope: Scope, nam
         owns_publication=not settings.publications,
         created_micros=created_micros,
         refresh_seconds=0 if is_periodic else None,
-        untracked_at_risk=tuple(sorted(unpublished)) if dialect.stops_tracking_tables else (),
+        existing_tables=tuple(sorted(existing)),
+        published_tables=tuple(id for id, table in tables.items() if table.is_published and id in existing),
+        type_facts=type_facts,
         frozen_identities={
             id: identity
             for id, identity in identities.items()

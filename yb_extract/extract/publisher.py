@@ -5,19 +5,19 @@ import shlex
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from yb_extract.errors import Code
+from yb_extract.errors import Code, Retry
+from yb_extract.extract import refresh
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.scope import Scope
 from yb_extract.source import publications
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.connection import Connection
 from yb_extract.source.faults import ServerError
+from yb_extract.source.gflags import ClusterFlags
+from yb_extract.source.server import Server
 from yb_extract.trail.state import Name
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_UNTRACKED_SECONDS = 4 * 3600
-_UNTRACKED_MARGIN = 0.9
 
 
 def tables_to_add(catalog: Iterable[CatalogTable], scope: Scope) -> list[CatalogTable]:
@@ -33,24 +33,28 @@ def publish_by_hand(table: CatalogTable, publication: str) -> str:
     return f"it is not in the publication; its owner or a DBA can run: {statement}"
 
 
+def join_by_handover(table: CatalogTable, group: str) -> str:
+    command = f"yb-extract table add {group} {shlex.quote(table.display_name)} --now"
+    return f"YugabyteDB has stopped tracking it, so it can only join a new slot; run `{command}`"
+
+
 class Publisher:
-    def __init__(self, ledger: Ledger, scope: Scope, seconds_since: Callable[[int], float]) -> None:
-        self._seconds_since = seconds_since
+    def __init__(self, ledger: Ledger, scope: Scope, server: Server) -> None:
+        self._server = server
         self._ledger = ledger
         self._scope = scope
         self._publication = ledger.registration.publications[0]
-        self._refusals: dict[int, str] = {}
-        self.untracked_after_seconds: float = _DEFAULT_UNTRACKED_SECONDS
+        self._refusals: dict[int, ServerError] = {}
+        self.flags = ClusterFlags()
 
     def why_unpublished(self, table: CatalogTable) -> str:
         if found := self._scope.obstacle(table):
             return str(found)
         if self.is_untracked(table):
-            command = f"yb-extract table add {self._scope.group} {shlex.quote(table.display_name)} --now"
-            return f"YugabyteDB has stopped tracking it, so it can only join a new slot; run `{command}`"
+            return join_by_handover(table, self._scope.group)
         by_hand = publish_by_hand(table, self._publication)
         refusal = self._refusals.get(table.relation_id)
-        return f"{refusal}, so {by_hand}" if refusal else by_hand
+        return f"{refusal.message}, so {by_hand}" if refusal else by_hand
 
     async def sync(self, connection: Connection, catalog: dict[int, CatalogTable]) -> bool:
         """True if our own publication changed. A DBA's is left alone."""
@@ -79,7 +83,7 @@ class Publisher:
         connection: Connection,
         statement: Callable[[list[Name]], str],
         tables: list[CatalogTable],
-        earlier_refusals: dict[int, str],
+        earlier_refusals: dict[int, ServerError],
     ) -> bool:
         """All at once, and by halves after a refusal, so that one locked table does not hold up the rest."""
         if not tables:
@@ -91,8 +95,8 @@ class Publisher:
                 halves = tables[: len(tables) // 2], tables[len(tables) // 2 :]
                 return any([await self._alter(connection, statement, h, earlier_refusals) for h in halves])
             [table] = tables
-            self._refusals[table.relation_id] = error.message
-            if earlier_refusals.get(table.relation_id) != error.message:
+            self._refusals[table.relation_id] = error
+            if table.relation_id not in earlier_refusals:
                 label = Code.PUBLICATION_UNSUITABLE.label
                 log.warning(
                     "%s cannot publish or unpublish %s yet: %s", label, table.display_name, error.message
@@ -101,12 +105,11 @@ class Publisher:
         return True
 
     def is_untracked(self, table: CatalogTable) -> bool:
-        """It must be polled, which takes a refresh, before the slot reaches the age at which it gives up."""
-        registration = self._ledger.registration
-        if table.relation_id not in registration.untracked_at_risk:
-            return False
-        age_seconds = self._seconds_since(registration.created_micros)
-        return (
-            age_seconds + (registration.refresh_seconds or 0)
-            > self.untracked_after_seconds * _UNTRACKED_MARGIN
+        return table.relation_id in refresh.untracked_tables(
+            self._ledger.registration, self.flags, self._server
         )
+
+    @property
+    def is_held_up(self) -> bool:
+        """The last attempt met a lock, or another fault that passes."""
+        return any(refusal.retry == Retry.ALWAYS for refusal in self._refusals.values())

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.daemon import Daemon
@@ -33,11 +33,12 @@ def recover(
     group: Group, dialogue: Dialogue, on_status: Callable[[Status], None], *, load: bool
 ) -> Recovered:
     def catch_up() -> None:
-        asyncio.run(Daemon(group, on_status).run(take_over=False, until_caught_up=True))
+        asks_first = replace(group, settings=group.settings.model_copy(update={"autorecover": False}))
+        asyncio.run(Daemon(asks_first, on_status).run(take_over=False, until_caught_up=True))
 
     _, old = group.registered_trail()
     dialogue.progress(f"Trying a handover from slot {old.slot.name}, which loses nothing.")
-    request, has_gap = group.folder.requests.submit(Handover(old.created_micros)), False
+    request = group.folder.requests.submit(Handover(old.created_micros))
     try:
         if not group.wait_until_served(request):
             catch_up()
@@ -46,7 +47,6 @@ def recover(
             raise
         with group.locked():
             asyncio.run(replace_slot(group, dialogue, "requested" if load else "", because=error))
-        has_gap = True
         if load:
             catch_up()
     finally:
@@ -55,4 +55,4 @@ def recover(
     if new.created_micros == old.created_micros:
         message = f"{group.name} still reads slot {old.slot.name}; its log says why"
         raise YbxError(Code.HANDOVER_FAILED, message, "mend that, and run this again")
-    return Recovered(new.slot.name, has_gap)
+    return Recovered(new.slot.name, new.follows_gap)

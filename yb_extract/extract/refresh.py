@@ -6,10 +6,13 @@ from yb_extract.extract.ledger import Ledger
 from yb_extract.source import gflags
 from yb_extract.source.dialect import Dialect, YugabyteDialect
 from yb_extract.source.gflags import ClusterFlags
+from yb_extract.source.server import Server
 from yb_extract.trail.state import Registration, Table, TableState
 
 # A refresh lies on the commit times of all nodes, and their clocks may differ.
 _MARGIN_SECONDS = 1.0
+_DEFAULT_UNTRACKED_SECONDS = 4 * 3600
+_UNTRACKED_SHARE = 0.9
 
 
 def applies_changes_at_commit(dialect: Dialect, flags: ClusterFlags) -> bool:
@@ -61,3 +64,15 @@ def close_windows(ledger: Ledger) -> None:
     for table in [table for table in ledger.tables.values() if table.published_micros]:
         if ledger.micros > (window_end_micros(table, ledger.registration) or ledger.micros):
             ledger.record("note", replace(table, state=TableState.STALE, published_micros=None))
+
+
+def untracked_tables(
+    registration: Registration | None, flags: ClusterFlags, server: Server
+) -> frozenset[int]:
+    """The tables that would break the stream if they were published now, unless they are already."""
+    if registration is None:
+        return frozenset()
+    limit_seconds = min(flags.numbers(gflags.UNTRACKED_AFTER), default=_DEFAULT_UNTRACKED_SECONDS)
+    # It must be polled, which takes a refresh, before the slot reaches the age at which the server gives up.
+    age_seconds = server.seconds_since(registration.created_micros) + (registration.refresh_seconds or 0)
+    return frozenset(registration.existing_tables if age_seconds > limit_seconds * _UNTRACKED_SHARE else ())

@@ -4,6 +4,7 @@ Each step looks at what is there first, so an interrupted run can simply be run 
 trail does not know of is made afresh, because on YugabyteDB it must be younger than its publications.
 """
 
+import dataclasses
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -110,6 +111,9 @@ async def replace_slot(
         checks.require_no_errors(checks.findings(facts))
         if not unasked:
             await _ask_to_give_up(server, facts, dialogue, because, loads=bool(load_due))
+        if (old := end.state.registration) and old.source.is_same(server.identity):
+            # Under the old name, a slot that was made but not yet recorded would look like a moved one.
+            facts = dataclasses.replace(facts, slot_name=slots.successor_name(old.slot.name))
         await end_stale_walsenders(server.control)
         await register_anew(group, server, facts, end, dialogue, load_due)
 
@@ -158,9 +162,9 @@ async def register_anew(
     dialogue.progress(f"creating slot {facts.slot_name}; the server first waits for open transactions to end")
     made = await make_slot(server, group.settings, facts.scope, facts.slot_name)
     ledger = Ledger(end.state.copy(), TrailBuffer(made.start))
-    ledger.set_registration(made.registration)
-    # A trail that has never had a slot has no position either.
-    _enter_tables(ledger, facts, made.tables, None if end.progress == Progress() else load_due)
+    is_first = end.progress == Progress()  # a trail that has never had a slot has no position either
+    ledger.set_registration(replace(made.registration, follows_gap=not is_first))
+    _enter_tables(ledger, facts, made.tables, None if is_first else load_due)
     group.append(end, ledger.buffer)
     return list(ledger.tables.values())
 
@@ -206,7 +210,7 @@ def _enter_tables(
     for entry in capturable:
         before = earlier.get(entry.display_name)
         table = relations.introduce(entry, before.layout.number if before else 0)
-        table = replace(table, load_due="requested") if settings.initial_load else table
+        table = replace(table, load_due="requested") if settings.initial_load and after_gap is None else table
         if not entry.is_published:
             relations.admit(table, entry, "")
         elif after_gap is not None:

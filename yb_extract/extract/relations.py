@@ -85,7 +85,7 @@ class RelationCache:
             if not self._selection.wants((table.name, *table.partition_of)):
                 self._ledger.retire(table, NOT_SELECTED)
 
-    def observe(self, catalog: dict[int, CatalogTable]) -> bool:
+    def observe(self, catalog: dict[int, CatalogTable], type_facts: dict[str, str]) -> bool:
         """Apply a reading at its heartbeat. False if the stream overtook it for some table."""
         for table in list(self._ledger.tables.values()):
             entry = catalog.get(table.relation_id)
@@ -108,6 +108,9 @@ class RelationCache:
                 self._observe_known(known, entry)
             elif not self._scope.obstacle(entry):
                 self.admit(self.introduce(entry), entry, _JOINED)
+        registration = self._ledger.registration
+        if type_facts != registration.type_facts and not self._moved_by_stream:
+            self._ledger.set_registration(replace(registration, type_facts=type_facts))
         return not self._moved_by_stream
 
     def introduce(self, entry: CatalogTable, last_number: int = 0) -> Table:
@@ -135,7 +138,8 @@ class RelationCache:
             found = replace(found, replica_identity=known.layout.replica_identity)
         layout = layouts.successor(known.layout, found, entry)
         is_new = not known.last_attnum
-        doubt = None if is_new else layouts.catalog_doubt(known, layout, entry, self._dialect)
+        type_facts = self._ledger.registration.type_facts
+        doubt = None if is_new else layouts.catalog_doubt(known, layout, entry, self._dialect, type_facts)
         table = self._change(
             known,
             replace(

@@ -103,7 +103,7 @@ async def _verify(run: Run, server: Server, end: TrailEnd, registration: Registr
         findings = checks.findings(await checks.survey(server, run.group.settings, end.state))
         checks.require_no_errors(findings)
         for finding in findings:
-            if finding.severity == "warning":
+            if finding.severity != "note":
                 finding.problem.name_group(run.group.name)
                 log.warning("%s", finding.problem)
         run.has_passed_checks = True

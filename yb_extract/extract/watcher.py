@@ -31,6 +31,7 @@ class Reading:
     after_beat: int
     """This beat had committed when the reading began, so it is newer than all that comes before the beat."""
     snapshot: Snapshot | None
+    type_facts: dict[str, str]
 
 
 class CatalogWatcher:
@@ -55,7 +56,7 @@ class CatalogWatcher:
         """While somebody else holds this, no table joins and the publication stays as it is."""
         self._applied: dict[int, CatalogTable] | None = None
         self._read_seconds = 0.0
-        self.reading = Reading({}, 0, None)
+        self.reading = Reading({}, 0, None, {})
         self.has_caught_up = asyncio.Event()
 
     def close(self) -> None:
@@ -81,11 +82,12 @@ class CatalogWatcher:
                     has_changed = await self._publisher.sync(connection, tables)
                 if has_changed:
                     tables = await self.read()
-                if tables is self._applied or await self._clock.at_next_beat(partial(self._apply, tables)):
+                apply = partial(self._apply, tables, self.reading.type_facts)
+                if tables is self._applied or await self._clock.at_next_beat(apply):
                     return
 
-    def _apply(self, tables: dict[int, CatalogTable]) -> bool:
-        is_complete = self._relations.observe(tables)
+    def _apply(self, tables: dict[int, CatalogTable], type_facts: dict[str, str]) -> bool:
+        is_complete = self._relations.observe(tables, type_facts)
         self._applied = tables if is_complete else None
         return is_complete
 
@@ -95,7 +97,7 @@ class CatalogWatcher:
             snapshot = await self._snapshot(connection)
             tables = await self._catalog.read(connection, also=self._ledger.tables)
             self._read_seconds = time.monotonic() - started
-        self.reading = Reading(tables, after_beat, snapshot)
+            self.reading = Reading(tables, after_beat, snapshot, self._catalog.type_facts)
         return tables
 
     async def look_up(self, relation_id: int, xid: int) -> tuple[CatalogTable | None, bool]:

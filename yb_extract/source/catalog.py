@@ -133,6 +133,7 @@ class Catalog:
         self._listing_digest = self._details_digest = ""
         self._wanted: set[int] = set()
         self._tables: dict[int, CatalogTable] = {}
+        self.type_facts: dict[str, str] = {}
         self.listing = Listing({}, frozenset(), {})
 
     async def read(self, connection: Connection, also: Collection[int] = ()) -> dict[int, CatalogTable]:
@@ -147,7 +148,9 @@ class Catalog:
         details = catalog_sql.details(self._dialect, relation_ids, self._publications, self._own_publication)
         [[digest, body]] = await connection.query(catalog_sql.unless_unchanged(details, self._details_digest))
         if body:
-            self._tables = _tables(msgspec.json.decode(body, type=_Details), self._dialect)
+            found = msgspec.json.decode(body, type=_Details)
+            self._tables = _tables(found, self._dialect)
+            self.type_facts = {name: fact for root, name, fact in found.type_facts if not root}
             self._details_digest = digest or ""
         return self._tables
 

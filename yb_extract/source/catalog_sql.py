@@ -28,9 +28,15 @@ def listing() -> str:
 
 
 def details(
-    dialect: Dialect, relation_ids: Iterable[int], publication_names: Iterable[str], members_of: str = ""
+    dialect: Dialect,
+    relation_ids: Iterable[int],
+    publication_names: Iterable[str],
+    members_of: str | None = None,
 ) -> str:
-    """The given tables, those listed in `members_of`, their parents, and the publications that hold them."""
+    """The given tables, those listed in `members_of`, their parents, and the publications that hold them.
+
+    A whole reading passes `members_of`, and gets the facts of every type too, under the root 0.
+    """
     names = sql.literals(publication_names)
     generated = "a.attgenerated" if dialect.major >= 12 else "''::text"
     column_list = "r.prattrs::int2[]" if dialect.major >= 15 else "NULL::int2[]"
@@ -48,7 +54,7 @@ def details(
             SELECT unnest({sql.oids(relation_ids)})
             UNION
             SELECT r.prrelid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-            WHERE p.pubname = {sql.literal(members_of)}
+            WHERE p.pubname = {sql.literal(members_of or "")}
             UNION
             SELECT i.inhparent FROM wanted JOIN pg_inherits i ON i.inhrelid = wanted.id
             JOIN pg_class c ON c.oid = wanted.id AND c.relispartition
@@ -73,6 +79,10 @@ def details(
         ), reached(root, type) AS (
             SELECT a.atttypid, a.atttypid FROM wanted JOIN pg_attribute a ON a.attrelid = wanted.id
             WHERE a.atttypid >= {_FIRST_USER_OID}
+            UNION
+            SELECT 0::oid, t.oid FROM pg_type t LEFT JOIN pg_class c ON c.oid = t.typrelid
+            WHERE {members_of is not None} AND t.oid >= {_FIRST_USER_OID}
+              AND (t.typtype = 'e' OR c.relkind = 'c')
             UNION
             SELECT reached.root, part.type FROM reached JOIN pg_type t ON t.oid = reached.type,
             LATERAL (

@@ -64,7 +64,7 @@ class Address:
 
 class Connection:
     def __init__(self, driver: psycopg.AsyncConnection, address: Address) -> None:
-        self._driver = driver
+        self._driver = driver  # libpq's notices reach us only while it lives
         self._pgconn = pgconn = driver.pgconn
         self._socket = pgconn.socket
         self._waits: set[asyncio.Future[bool]] = set()

@@ -62,8 +62,13 @@ class Registration(Struct, frozen=True):
     refresh_seconds: float | None = None
     """The longest publication refresh interval seen, or None where a change applies at its commit."""
     admits_new_tables: bool = True
-    untracked_at_risk: tuple[int, ...] = ()
-    """Tables that were outside the publication when the slot was made; YugabyteDB stops tracking them."""
+    follows_gap: bool = False
+    existing_tables: tuple[int, ...] = ()
+    """Those older than the slot. YugabyteDB stops tracking one that stays outside the publication."""
+    published_tables: tuple[int, ...] = ()
+    """Those of them that the slot began with."""
+    type_facts: dict[str, str] = field(default_factory=dict)
+    """Of every enum and composite type, since a column may come to use one between two catalog readings."""
     frozen_identities: dict[int, str] = field(default_factory=dict)
     """YugabyteDB's replica identities when the slot was made, where they were not CHANGE."""
     skip: Skip | None = None

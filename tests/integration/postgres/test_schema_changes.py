@@ -28,6 +28,7 @@ SETTLED = {
     "a drop and an add with no rows": ["ALTER TABLE t DROP a, ADD a text"],
     "a longer varchar": ["ALTER TABLE t ALTER a TYPE varchar(20)", INSERT],
     "a new key": ["ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n, id)", "UPDATE t SET n = 7"],
+    "a new enum column": ["ALTER TABLE t ADD s size", "UPDATE t SET s = 'big'"],
     "a new enum label": ["ALTER TYPE mood ADD VALUE 'glad'", "UPDATE t SET m = 'glad'"],
     "a truncate": ["TRUNCATE t", "INSERT INTO t (id) VALUES (5)"],
 }
@@ -44,6 +45,11 @@ IN_DOUBT = {
         "TRUNCATE t; INSERT INTO t VALUES (1); ALTER TABLE t ALTER n TYPE int USING 8"
     ],
     "a type change": ["ALTER TABLE t ALTER n TYPE numeric(6, 2)", INSERT],
+    "a renamed label in a new column": [
+        "ALTER TABLE t ADD s size",
+        "UPDATE t SET s = 'big'",
+        "ALTER TYPE size RENAME VALUE 'big' TO 'large'",
+    ],
     "a renamed enum label": ["ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'"],
     "leaving the publication for a moment": [
         "ALTER PUBLICATION ybx_ext1_tables DROP TABLE t",
@@ -62,7 +68,7 @@ IN_DOUBT = {
 @pytest.fixture
 def extract(postgres, pg_extract):
     postgres.sql(
-        "CREATE TYPE mood AS ENUM ('ok')",
+        "CREATE TYPE mood AS ENUM ('ok'); CREATE TYPE size AS ENUM ('big')",
         "CREATE TABLE t (id int PRIMARY KEY, a varchar(10), n int DEFAULT 0, m mood)",
     )
     return pg_extract.register()

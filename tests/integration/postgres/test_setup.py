@@ -174,3 +174,23 @@ def test_sighup_takes_an_edit_and_survives_a_mistake(postgres, pg_extract):
     pg_extract.configure("TABLE public.*;").process.send_signal(signal.SIGHUP)
     pg_extract.wait_for_records(1, "load_end")
     pg_extract.assert_equal("a", "b")
+
+
+def test_a_named_table_that_is_unfit_fails_the_check_but_not_the_others(postgres, pg_extract):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE bare (a int)")
+    pg_extract.register("TABLE public.t;").configure("TABLE public.t;\nTABLE public.bare;")
+    assert "error: YBX-3005 public.bare" in pg_extract.run("check", expect=1).stdout
+
+    postgres.sql("INSERT INTO t VALUES (1)")
+    assert "YBX-3005 public.bare" in pg_extract.catch_up().stderr
+    postgres.sql("UPDATE bare SET a = 1")
+    pg_extract.assert_equal("t")
+
+
+def test_an_interrupted_catch_up_does_not_exit_0(postgres, pg_extract):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t SELECT generate_series(1, 1000)")
+    pg_extract.register("INITIALLOAD\nLOADOPTIONS ROWSPERSECOND 4\nTABLE public.t;").start(
+        "--until-caught-up"
+    )
+    pg_extract.run("stop")
+    assert "YBX-2007" in pg_extract.wait_for_exit(3)

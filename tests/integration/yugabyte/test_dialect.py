@@ -92,7 +92,8 @@ def test_a_table_that_is_no_longer_tracked_joins_only_by_a_handover(make_double,
     source.sql("CREATE TABLE old (id int PRIMARY KEY)", "INSERT INTO old VALUES (1)")
     extract = extract_on(source).register("TABLE public.t;").start()
     extract.wait_until(lambda: time.time() - extract.status()["started_at"] > 10, "the table to be given up")
-    extract.run("table add", "public.old")
+    assert extract.run("table add", "public.old", "--print-sql", expect=3).stdout == ""
+    assert "--now" in extract.run("table add", "public.old").stderr
 
     shown = extract.wait_until(
         lambda: "stopped tracking" in (t := extract.table_status("old")).get("reason", "") and t

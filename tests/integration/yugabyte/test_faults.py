@@ -141,3 +141,29 @@ def test_table_remove_says_what_works_under_for_all_tables(make_double, extract_
 
     refusal = extract.run("table remove", "public.t", "--yes", expect=3).stderr
     assert ("YBX-6004" in refusal, "FOR ALL TABLES" in refusal, "recover" in refusal) == (True, True, True)
+
+
+def test_a_drop_is_not_called_safe_while_another_extract_is_behind(make_double, extract_on):
+    source = make_double()
+    first, second = (extract_on(source, name).register().start() for name in ("EXT1", "EXT2"))
+    assert "ybx_ext2_tables" in first.run("table remove", "public.t", "--yes", expect=3).stderr
+    first.stop()
+    assert "slot ybx_ext1_" in second.run("table remove", "public.t", "--yes", expect=3).stderr
+
+    first.start()
+    second.run("table remove", "public.t", "--yes")
+    source.sql("DROP TABLE t")
+    for extract in (first, second):
+        extract.stop()
+        extract.catch_up()
+
+
+def test_a_handover_to_a_slot_that_could_not_stream_is_refused(make_double, extract_on):
+    source = make_double()
+    source.sql("ALTER TABLE t REPLICA IDENTITY DEFAULT")
+    extract = extract_on(source).register("PLUGIN pgoutput\nTABLE public.t;")
+    source.sql("ALTER TABLE t REPLICA IDENTITY CHANGE", "INSERT INTO t VALUES (1)")
+
+    assert "YBX-4009" in extract.run("recover", "--yes", expect=3).stderr
+    assert extract.records("gap") == []
+    extract.assert_equal("t")

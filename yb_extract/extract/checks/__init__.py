@@ -20,5 +20,5 @@ def findings(facts: Survey) -> list[Finding]:
 
 
 def require_no_errors(found: list[Finding]) -> None:
-    if errors := [finding.problem for finding in found if finding.severity == "error"]:
+    if errors := [finding.problem for finding in found if finding.stops]:
         raise Problems(errors)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import partial
 
 from yb_extract.errors import Code
-from yb_extract.extract.checks.survey import Finding, Survey, error, note, warning
-from yb_extract.extract.publisher import publish_by_hand
+from yb_extract.extract.checks.survey import Finding, Survey, error, note, table_error, warning
+from yb_extract.extract.publisher import join_by_handover, publish_by_hand
 from yb_extract.source import heartbeat, publications, sql
 from yb_extract.source.dialect import YugabyteDialect
 from yb_extract.source.faults import NEW_SLOT
@@ -141,14 +142,17 @@ def _tables(facts: Survey) -> Iterator[Finding]:
     for table in facts.selected:
         name = table.display_name
         if found := facts.scope.obstacle(table):
-            # Once registered, one table's trouble must not keep the others from starting.
-            finding = error if not facts.state.registration and selection.names(table.lineage) else warning
+            finding = partial(table_error, facts) if selection.names(table.lineage) else warning
             yield finding(Code.TABLE_NOT_CAPTURABLE, f"{name} cannot be captured: {found.reason}", found.fix)
             continue
-        if not table.is_published and not (facts.owns_publication and table.is_owned):
+        if not table.is_published and table.relation_id in facts.untracked:
+            yield warning(
+                Code.PUBLICATION_UNSUITABLE, f"{name} waits: {join_by_handover(table, facts.scope.group)}"
+            )
+        elif not table.is_published and not (facts.owns_publication and table.is_owned):
             why = publish_by_hand(table, facts.publication_names[0])
             yield warning(Code.PUBLICATION_UNSUITABLE, f"{name} waits: {why}")
-        finding = error if facts.settings.initial_load and not facts.state.registration else warning
+        finding = error if facts.settings.initial_load and facts.is_first_time else warning
         if table.relation_id in standing.unreadable:
             grants = f"GRANT USAGE ON SCHEMA {sql.name(table.name[0])} TO {role}; "
             grants += f"GRANT SELECT ON {sql.name(*table.name)} TO {role}"

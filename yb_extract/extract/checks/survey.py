@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.extract import refresh
 from yb_extract.extract.scope import Scope
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.source import gflags, heartbeat, publications, sql
@@ -22,10 +23,16 @@ from yb_extract.trail.state import TrailState
 class Finding:
     severity: Literal["error", "warning", "note"]
     problem: YbxError
+    stops: bool = False
 
 
 def error(code: Code, message: str, fix: str = "") -> Finding:
-    return Finding("error", YbxError(code, message, fix))
+    return Finding("error", YbxError(code, message, fix), stops=True)
+
+
+def table_error(facts: "Survey", code: Code, message: str, fix: str) -> Finding:
+    """Once a trail exists, one table's trouble must not keep the others from starting or recovering."""
+    return Finding("error", YbxError(code, message, fix), stops=facts.is_first_time)
 
 
 def warning(code: Code, message: str, fix: str = "") -> Finding:
@@ -71,6 +78,7 @@ class Survey:
     catalog: dict[int, CatalogTable]
     selected: list[CatalogTable]
     flags: ClusterFlags
+    untracked: frozenset[int]
 
     @property
     def plugin(self) -> str:
@@ -131,6 +139,7 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
             FROM pg_roles WHERE rolname = current_user""",
         Standing,
     )
+    flags = await read_flags(server, settings)
     return Survey(
         settings=settings,
         state=state,
@@ -149,5 +158,6 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         listing=catalog.listing,
         catalog=tables,
         selected=selected,
-        flags=await read_flags(server, settings),
+        flags=flags,
+        untracked=refresh.untracked_tables(registration, flags, server),
     )
