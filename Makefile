@@ -4,7 +4,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && { echo $$p; break; }; done)
 BIN := .venv/bin
 WITH_POSTGRES := bin=$$(scripts/postgres.sh) && YB_EXTRACT_PG_BIN=$$bin
-WORKERS ?= 4
+# More workers than cores, because the tests mostly wait.
+WORKERS ?= 6
 
 .PHONY: demo test test-yugabyte lint bench lock
 

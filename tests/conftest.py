@@ -1,4 +1,4 @@
-from itertools import cycle, product
+from itertools import product
 
 import pytest
 
@@ -27,9 +27,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("cluster", clusters, indirect=True, scope="session")
         metafunc.parametrize("source", [("cluster", lsn) for lsn in LSN_TYPES], indirect=True, ids=LSN_TYPES)
     else:
-        is_brief = metafunc.definition.get_closest_marker("one_lsn_type")
-        doubles = zip(RELEASES, cycle(LSN_TYPES)) if is_brief else product(RELEASES, LSN_TYPES)
-        kinds = [("postgres", ""), *doubles]
+        kinds = [("postgres", ""), *product(RELEASES, LSN_TYPES)]
         metafunc.parametrize("source", kinds, indirect=True, ids=["-".join(filter(None, k)) for k in kinds])
 
 

@@ -14,10 +14,7 @@ from tests.support.workload import writers
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import find_end
 
-pytestmark = [
-    pytest.mark.one_lsn_type,
-    pytest.mark.parametrize("by_the_book", [True, False], ids=["book", "live"]),
-]
+pytestmark = pytest.mark.parametrize("by_the_book", [True, False], ids=["book", "live"])
 
 
 class Site:

@@ -10,8 +10,6 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support.workload import writers
 
-pytestmark = pytest.mark.one_lsn_type
-
 
 def insert_into(table):
     return lambda connection, generator: connection.execute(
