@@ -16,8 +16,8 @@ from yb_extract.source.faults import NEW_SLOT
 from yb_extract.source.heartbeat import Token
 from yb_extract.source.pgoutput import BEGIN_FIELDS, COMMIT_FIELDS, XLOG_HEADER_BYTES, Relation
 from yb_extract.trail import format as fmt
-from yb_extract.trail.state import Progress, TableUpdate
-from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_images
+from yb_extract.trail.state import Progress, TableState, TableUpdate
+from yb_extract.trail.tuples import NOT_SENT, ROW_PREFIX_BYTES, decode_images
 
 _ROUTE_END = XLOG_HEADER_BYTES + ROW_PREFIX_BYTES
 _FRAMED_TRANSACTION = fmt.RECORD_LENGTH.pack(fmt.TRANSACTION.size)
@@ -213,17 +213,22 @@ class Capture:
             return None
         if need := self._unreconciled(relation_id, message):
             return need
-        if relation_id not in self._ledger.tables:
+        if (table := self._ledger.tables.get(relation_id)) is None:
             return None
-        must_be_looked_at = row[0] == pgoutput.UPDATE and not self._dialect.has_reliable_old_tuples
-        if must_be_looked_at and pgoutput.has_old_tuple(row):
+        may_have_junk = row[0] == pgoutput.UPDATE and not self._dialect.has_reliable_old_tuples
+        if may_have_junk and pgoutput.has_old_tuple(row):
             row = _without_useless_old_tuple(row)
+        # An update that moves a row into a row filter arrives as an insert, without its unchanged big values.
+        may_be_partial = row[0] == pgoutput.INSERT and table.fingerprint.has_row_filter
+        is_exact = table.state in (TableState.LIVE, TableState.LOADING)
+        if may_be_partial and is_exact and NOT_SENT in (decode_images(row)[1] or ()):
+            self._ledger.gap(table, "a row entered the publication's row filter without all its values")
         if tap := self._taps.get(relation_id):
             self._tapped_now.add(tap)
             self._write(tap.on_row(row, self._transaction[2]))
         else:
             self._write([row])
-            if not must_be_looked_at:
+            if not (may_have_junk or may_be_partial):
                 self._copied.add(row[:ROW_PREFIX_BYTES])
         return None
 
@@ -264,6 +269,8 @@ class Capture:
         """The next row is checked against a new layout, and so is the first one of a table gone live."""
         if update.op in ("layout", "forget", "load_end"):
             self._forget(update.table.relation_id)
+        elif update.op == "gap":  # it may have got a row filter
+            self._unroute(update.table.relation_id)
 
     def _forget(self, relation_id: int) -> None:
         self._accepted.discard(relation_id)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import refresh
@@ -34,7 +34,7 @@ class NewSlot:
 
 
 async def make_slot(server: Server, settings: ExtractSettings, scope: Scope, name: str) -> NewSlot:
-    dialect, catalog = server.dialect, open_catalog(settings, scope)
+    dialect, catalog = server.dialect, open_catalog(settings, replace(scope, streamed_partitions=None))
     flags = await read_flags(server, settings)
     is_periodic = not refresh.applies_changes_at_commit(dialect, flags)
     if is_periodic and not (settings.refresh_seconds or flags.numbers(REFRESH_INTERVAL)):

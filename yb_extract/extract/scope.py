@@ -33,16 +33,22 @@ class Scope:
     plugin: str
     frozen_identities: dict[int, str] | None
     """None while the catalog's identities are the ones that count."""
+    streamed_partitions: frozenset[int] | None
+    """None where the slot streams every partition of a published parent."""
 
     @classmethod
     def of(cls, settings: ExtractSettings, dialect: Dialect, state: TrailState) -> Self:
         registration, choices = state.registration, state.choices
+        is_fixed = (
+            registration and registration.refresh_seconds is None and not dialect.notices_new_partitions
+        )
         return cls(
             settings.group,
             Selection(settings.tables, settings.excluded_tables, choices.added, choices.removed),
             dialect,
             registration.slot.plugin if registration else settings.plugin or dialect.default_plugin,
             registration.frozen_identities if registration and dialect.freezes_replica_identity else None,
+            frozenset(registration.published_tables) if registration and is_fixed else None,
         )
 
     def captures(self, table: CatalogTable) -> bool:

@@ -1,7 +1,7 @@
 """What the catalog says about tables. It runs ahead of the stream, so callers must place what they read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -98,6 +98,7 @@ class _Member(Struct, frozen=True):
     member_id: int
     is_schema: bool
     attnums: tuple[int, ...] | None
+    has_row_filter: bool
 
 
 class _Details(Struct, frozen=True):
@@ -125,7 +126,10 @@ class Catalog:
         publications: Collection[str],
         wants: Callable[[tuple[Name, ...]], bool],
         own_publication: str = "",
+        streamed_partitions: Container[int] | None = None,
     ) -> None:
+        """With `streamed_partitions`, only those count as published through a parent."""
+        self._streamed_partitions = streamed_partitions
         self._dialect = dialect
         self._publications = publications
         self._wants = wants
@@ -149,14 +153,15 @@ class Catalog:
         [[digest, body]] = await connection.query(catalog_sql.unless_unchanged(details, self._details_digest))
         if body:
             found = msgspec.json.decode(body, type=_Details)
-            self._tables = _tables(found, self._dialect)
+            self._tables = _tables(found, self._dialect, self._streamed_partitions)
             self.type_facts = {name: fact for root, name, fact in found.type_facts if not root}
             self._details_digest = digest or ""
         return self._tables
 
     async def read_one(self, connection: Connection, relation_id: int) -> CatalogTable | None:
         body = await connection.value(catalog_sql.details(self._dialect, [relation_id], self._publications))
-        return _tables(msgspec.json.decode(body or "", type=_Details), self._dialect).get(relation_id)
+        found = msgspec.json.decode(body or "", type=_Details)
+        return _tables(found, self._dialect, self._streamed_partitions).get(relation_id)
 
 
 def _listing(listed: list[_Listed]) -> Listing:
@@ -174,7 +179,9 @@ def _listing(listed: list[_Listed]) -> Listing:
     )
 
 
-def _tables(details: _Details, dialect: Dialect) -> dict[int, CatalogTable]:
+def _tables(
+    details: _Details, dialect: Dialect, streamed_partitions: Container[int] | None
+) -> dict[int, CatalogTable]:
     by_id = {table.relation_id: table for table in details.tables}
     members: defaultdict[tuple[int, bool, int], list[_Member]] = defaultdict(list)
     for member in details.members:
@@ -190,6 +197,8 @@ def _tables(details: _Details, dialect: Dialect) -> dict[int, CatalogTable]:
             family.append(parent)
         holdings = [held for p in complete if (held := _holding(p, family, members, dialect))]
         as_root = any(holding.as_root for holding in holdings)
+        if streamed_partitions is not None and table.relation_id not in streamed_partitions:
+            holdings = [held for held in holdings if held.entry or held.publication.puballtables]
         sent = tuple(c for c in table.columns if _is_sent(c, holdings))
         return CatalogTable(
             relation_id=table.relation_id,
@@ -209,6 +218,7 @@ def _tables(details: _Details, dialect: Dialect) -> dict[int, CatalogTable]:
             fingerprint=Fingerprint(
                 storage=table.storage,
                 column_versions=table.column_versions,
+                has_row_filter=any(h.entry and h.entry.has_row_filter for h in holdings),
                 membership=" ".join(h.stamp for h in holdings) if table.is_logged and not as_root else "",
                 type_facts={name: fact for c in sent for name, fact in type_facts[c.type_oid].items()},
             ),
@@ -237,7 +247,7 @@ def _holding(
     own = members[publication.id, False, family[0].relation_id]
     by_parent = [m for parent in family[1:] for m in members[publication.id, False, parent.relation_id]]
     by_schema = [m for table in family for m in members[publication.id, True, table.schema_id]]
-    indirect = by_parent + by_schema if dialect.streams_indirect_members else []
+    indirect = by_parent + (by_schema if dialect.streams_schema_members else [])
     if not (publication.puballtables or own or indirect):
         return None
     route = [str(member.id) for member in own or indirect]

@@ -39,14 +39,14 @@ def details(
     """
     names = sql.literals(publication_names)
     generated = "a.attgenerated" if dialect.major >= 12 else "''::text"
-    column_list = "r.prattrs::int2[]" if dialect.major >= 15 else "NULL::int2[]"
+    narrowing = "r.prattrs::int2[], r.prqual IS NOT NULL" if dialect.major >= 15 else "NULL::int2[], false"
     # This row is rewritten when the table moves to another schema, and by nothing else.
     residence = f"""(SELECT max({dialect.row_version("d")}) FROM pg_depend d
                      WHERE (d.classid, d.objid, d.refclassid) = ({_PG_CLASS}, c.oid, {_PG_NAMESPACE}))"""
-    if not dialect.streams_indirect_members:
+    if not dialect.streams_schema_members:
         residence = "NULL"
     by_schema = (
-        "UNION ALL SELECT s.oid::bigint, pnpubid::bigint, pnnspid::bigint, true, NULL"
+        "UNION ALL SELECT s.oid::bigint, pnpubid::bigint, pnnspid::bigint, true, NULL, false"
         " FROM pg_publication_namespace s"
     )
     return f"""
@@ -99,8 +99,8 @@ def details(
             FROM reached JOIN pg_type t ON t.oid = reached.type
             JOIN pg_attribute a ON a.attrelid = t.typrelid AND a.attnum > 0 AND NOT a.attisdropped
             GROUP BY root, t.oid
-        ), members(id, publication_id, member_id, is_schema, attnums) AS (
-            SELECT r.oid::bigint, r.prpubid::bigint, r.prrelid::bigint, false, {column_list}
+        ), members(id, publication_id, member_id, is_schema, attnums, has_row_filter) AS (
+            SELECT r.oid::bigint, r.prpubid::bigint, r.prrelid::bigint, false, {narrowing}
             FROM pg_publication_rel r JOIN wanted ON wanted.id = r.prrelid
             {by_schema if dialect.major >= 15 else ""}
         ), tables AS (

@@ -104,6 +104,7 @@ class Fingerprint(Struct, frozen=True):
     truncated_by: int | None = None
     column_versions: str = ""
     membership: str = ""
+    has_row_filter: bool = False
     type_facts: dict[str, str] = field(default_factory=dict)
 
 

@@ -155,3 +155,23 @@ def test_reload_works_on_a_running_extract_and_survives_a_new_column(source, ext
     assert extract.records("gap") == []
     assert {record.layout.number for record in extract.records("load")} == {1, 2}
     extract.assert_equal("t")
+
+
+def test_a_write_from_before_the_table_was_published_is_not_lost(source, extract):
+    source.sql("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE t (id int PRIMARY KEY)")
+    extract.register("TABLE public.a;")
+    with source.connect() as early, early.transaction():
+        early.execute("INSERT INTO t VALUES (1)")
+        extract.configure("TABLE public.*;").start()
+        # PostgreSQL will never stream it, so the load waits. YugabyteDB goes by the commit time.
+        if source.is_yugabyte:
+            extract.wait_for_records(1, "load_end")
+        else:
+            extract.wait_until(lambda: "open transaction" in extract.table_status("t").get("reason", ""))
+        source.sql("INSERT INTO a VALUES (1)")
+        extract.wait_for_records(1, "insert", table="a")
+    extract.stop()
+    extract.catch_up()
+
+    assert len(extract.records("insert", table="t")) == (1 if source.is_yugabyte else 0)
+    extract.assert_equal("t")

@@ -16,21 +16,6 @@ from tests.support.workload import writers
 SLOW = "LOADOPTIONS ROWSPERSECOND 200\nTABLE public.*;"
 
 
-def test_a_write_from_before_the_table_was_published_is_waited_out(postgres, pg_extract):
-    postgres.sql("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE t (id int PRIMARY KEY)")
-    pg_extract.register("TABLE public.a;")
-    with postgres.connect() as early, early.transaction():
-        early.execute("INSERT INTO t VALUES (1)")
-        pg_extract.configure("TABLE public.*;").start()
-        pg_extract.wait_until(lambda: "open transaction" in pg_extract.table_status("t").get("reason", ""))
-        postgres.sql("INSERT INTO a VALUES (1)")
-        pg_extract.wait_for_records(1, "insert", table="a")
-
-    pg_extract.wait_for_records(1, "load_end")
-    assert pg_extract.records("insert", table="t") == []
-    pg_extract.assert_equal("t")
-
-
 @pytest.fixture
 def lagging():
     """A server whose synchronous standby never answers. A commit that waits for it shows once cancelled."""
@@ -221,3 +206,18 @@ def test_a_busy_table_does_not_hold_up_the_others(postgres, pg_extract, statemen
         pg_extract.launch().wait_for_records(2, "load_end")
     pg_extract.wait_for_records(3, "load_end")
     pg_extract.assert_equal("a", "b", "c")
+
+
+def test_a_row_that_enters_a_row_filter_without_its_big_value_is_loaded(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, body text); ALTER TABLE t ALTER body SET STORAGE EXTERNAL",
+        "CREATE PUBLICATION p FOR TABLE t WHERE (id > 0)",
+    )
+    pg_extract.register("PUBLICATION p\nTABLE public.t;")
+    postgres.sql(
+        "INSERT INTO t VALUES (1, 'small'), (-2, repeat('x', 9000))", "UPDATE t SET id = 2 WHERE id = -2"
+    )
+    pg_extract.catch_up()
+
+    assert pg_extract.records("insert")[-1].after == {"id": "2"}
+    pg_extract.assert_equal("t")

@@ -129,3 +129,15 @@ def test_the_catalog_sql_runs_on_postgres_11(postgres_11, extract_on):
         ["ok"],
     )
     assert lines == [b"2\t1\t\\N\t5\n"]
+
+
+@pytest.mark.parametrize("release", ["2025.2", "2026.1"])
+def test_a_publication_that_hides_partitions_is_refused(make_double, extract_on, release):
+    source = make_double(release)
+    source.sql(
+        "CREATE TABLE ev (id int PRIMARY KEY) PARTITION BY LIST (id)",
+        "CREATE TABLE ev1 PARTITION OF ev FOR VALUES IN (1)",
+        "CREATE PUBLICATION p FOR TABLE ev WITH (publish_via_partition_root = true)",
+    )
+    extract = extract_on(source).configure("PUBLICATION p\nTABLE public.ev;")
+    assert "publish_via_partition_root = false" in extract.run("register", expect=3).stderr

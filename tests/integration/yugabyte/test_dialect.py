@@ -176,3 +176,26 @@ def test_a_silent_truncate_or_a_rewrite_is_noticed(make_double, extract_on, stat
 
     assert extract.records("gap")
     extract.assert_equal("t")
+
+
+@pytest.mark.parametrize(("release", "newcomer"), [("2025.2", "live"), ("2026.1", "waiting")])
+def test_partitions_of_a_published_parent_are_live_only_where_they_are_streamed(
+    make_double, extract_on, release, newcomer
+):
+    source = make_double(release)
+    source.sql(
+        "CREATE TABLE ev (id int PRIMARY KEY) PARTITION BY LIST (id)",
+        "CREATE TABLE ev1 PARTITION OF ev FOR VALUES IN (1)",
+        "CREATE PUBLICATION p FOR TABLE ev",
+    )
+    extract = extract_on(source).register("PUBLICATION p\nTABLE public.ev;")
+    source.sql("CREATE TABLE ev2 PARTITION OF ev FOR VALUES IN (2, 3)", "INSERT INTO ev VALUES (1), (2)")
+    extract.catch_up()
+    assert {t["table"]: t["state"] for t in extract.info()["tables"]} == {"ev1": "live", "ev2": newcomer}
+
+    extract.run("table add", "public.ev2")
+    extract.catch_up()
+    source.sql("INSERT INTO ev VALUES (3)")
+    extract.catch_up()
+    assert extract.records("gap", table="ev1") == []
+    extract.assert_equal("ev1", "ev2")

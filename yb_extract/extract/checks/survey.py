@@ -99,7 +99,13 @@ def publication_names(settings: ExtractSettings) -> tuple[str, ...]:
 
 def open_catalog(settings: ExtractSettings, scope: Scope) -> Catalog:
     names = publication_names(settings)
-    return Catalog(scope.dialect, names, scope.selection.wants, "" if settings.publications else names[0])
+    return Catalog(
+        scope.dialect,
+        names,
+        scope.selection.wants,
+        "" if settings.publications else names[0],
+        scope.streamed_partitions,
+    )
 
 
 async def read_flags(server: Server, settings: ExtractSettings) -> ClusterFlags:

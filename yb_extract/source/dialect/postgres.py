@@ -21,8 +21,9 @@ class Dialect:
     has_reliable_old_tuples = True
     streams_keyless_tables = True
     streams_truncate = True
-    streams_indirect_members = True
-    """A table that is published through its schema or its parent is streamed like any other."""
+    streams_schema_members = True
+    notices_new_partitions = True
+    """Under a published parent. YugabyteDB does so only at a periodic refresh, or in a new slot."""
     survives_dropped_table = True
     freezes_replica_identity = False
     refuses_updates_without_identity = True

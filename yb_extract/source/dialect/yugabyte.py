@@ -53,7 +53,8 @@ class YugabyteDialect(Dialect):
     has_reliable_old_tuples = False
     streams_keyless_tables = False
     streams_truncate = False
-    streams_indirect_members = False
+    streams_schema_members = False
+    notices_new_partitions = False
     survives_dropped_table = False
     freezes_replica_identity = True
     refuses_updates_without_identity = False
