@@ -21,10 +21,13 @@ from yb_extract.demo import proof, shop
 from yb_extract.demo.postgres import ThrowawayPostgres
 from yb_extract.demo.shop import Shop
 from yb_extract.errors import Code, YbxError
+from yb_extract.params.home import Home
+from yb_extract.service.folder import StateFolder
+from yb_extract.service.status import read_status
 from yb_extract.trail import Record, TableEvent, TrailReader
 
 _PARAMETERS = "EXTRACT EXT1\nSOURCEDB {url}\nEXTTRAIL ./dirdat/ea\nINITIALLOAD\nTABLE public.*;\n"
-_STEP_SECONDS = 20
+_STEP_SECONDS = 60
 _ORDERS_PER_SCENE = 300
 
 
@@ -61,6 +64,10 @@ class _Stage:
             self._process = subprocess.Popen(
                 self._command(("start", "EXT1")), stderr=log, env=self._environment
             )
+
+    def is_streaming(self) -> bool:
+        status = read_status(StateFolder(Home(self._home).state_folder("EXT1")).status)
+        return bool(status and self._process and status.pid == self._process.pid and status.healthy)
 
     def kill(self) -> int | None:
         if self._process:
@@ -113,6 +120,7 @@ def _capture(stage: _Stage, application: Shop, url: str) -> None:
     stage.show(_PARAMETERS.format(url=url), "green")
     stage.run("register", "EXT1", lines=slice(-2, -1))
     stage.start()
+    stage.wait("starting", stage.is_streaming)
     stage.wait("loading the tables", lambda: all(stage.events("load_end", table) for table in shop.TABLES))
     stage.let_trade(application)
     stage.run("info", "EXT1")
@@ -144,6 +152,7 @@ def _crash(stage: _Stage, application: Shop) -> None:
     stage.let_trade(application)
     stage.run("info")
     stage.start()
+    stage.wait("starting", stage.is_streaming)
     stage.let_trade(application)
 
 
