@@ -9,7 +9,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.params.home import Home
 from yb_extract.params.keywords import READERS
 from yb_extract.params.names import Selection, TablePattern
-from yb_extract.params.parser import load_settings, parse_settings
+from yb_extract.params.parser import EXTRACT, load_settings, parse_settings
 
 HEAD = "EXTRACT EXT1\nSOURCEDB postgresql://cdc@127.0.0.1/shop\nEXTTRAIL ./dirdat/ea\n"
 FULL = """\
@@ -29,7 +29,7 @@ REFRESHINTERVAL 15 MINUTES
 
 
 def parse(text, **environment):
-    return parse_settings(text.split("\n"), Path("EXT1.prm"), Path("/home"), "EXT1", environment)
+    return parse_settings(text.split("\n"), Path("EXT1.prm"), Path("/home"), "EXT1", environment, EXTRACT)
 
 
 def refusal(text, **environment):
@@ -101,7 +101,7 @@ def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
             "TABLE a.b;\nEXTTRAIL ./dirdat/ea, MEGABYTES 0",
             ":5: the value should be greater than or equal to 1",
         ),
-        ("TABLE a.b;\nEXTTRAIL ./dirdat/eb", ":5: an Extract writes one trail"),
+        ("TABLE a.b;\nEXTTRAIL ./dirdat/eb", ":5: a group has one trail"),
         ("TABLE a.b;\nREFRESHINTERVAL 900", ":5: expected a duration"),
         ("TABLE a.b;\nEXTRACT EXT2", ":5: EXTRACT names another group"),
         ("", "the file has no TABLE statement"),

@@ -15,7 +15,7 @@ def start(
     until_caught_up: Annotated[
         bool,
         typer.Option(
-            "--until-caught-up", help="Exit once all that was committed before now is in the trail."
+            "--until-caught-up", help="Exit once all that was committed before now is written or delivered."
         ),
     ] = False,
     take_over: Annotated[
@@ -23,19 +23,31 @@ def start(
     ] = False,
     home: HomeOption = None,
 ) -> None:
-    """Run an Extract in the foreground."""
+    """Run an Extract or a Replicat in the foreground."""
     import asyncio
 
     from yb_extract.cli.progress import load_bars
-    from yb_extract.extract.daemon import Daemon
-    from yb_extract.extract.group import Group
+    from yb_extract.params.parser import program_of
+    from yb_extract.service.daemon import Daemon, Program
     from yb_extract.service.logs import log_to_standard_error
 
     with reporting_errors(name):
-        read = partial(Group.load, home_of(context, home), name)
+        chosen = home_of(context, home)
         log_to_standard_error()
+        program: Program
+        if program_of(chosen, name) == "REPLICAT":
+            from yb_extract.replicat.group import Replicat
+            from yb_extract.replicat.program import ReplicatProgram
+
+            program = ReplicatProgram(partial(Replicat.load, chosen, name), until_caught_up=until_caught_up)
+        else:
+            from yb_extract.extract.group import Group
+            from yb_extract.extract.program import ExtractProgram
+
+            read = partial(Group.load, chosen, name)
+            program = ExtractProgram(read, take_over=take_over, until_caught_up=until_caught_up)
         with load_bars(shown=sys.stderr.isatty()) as show:
-            asyncio.run(Daemon(read(), show, read).run(take_over=take_over, until_caught_up=until_caught_up))
+            asyncio.run(Daemon(program, show).run(until_caught_up=until_caught_up))
 
 
 def stop(

@@ -27,14 +27,14 @@ def overview(statuses: list[Status]) -> Iterator[str]:
     for status in statuses:
         lag = "-" if status.lag_seconds is None else clock_time(status.lag_seconds)
         problem = f"{status.error['code']} {status.error['message']}" if status.error else ""
-        rows.append(("EXTRACT", status.status, status.group, lag, status.position or "-", problem))
+        rows.append((status.program, status.status, status.group, lag, status.position or "-", problem))
     return _aligned(rows)
 
 
 def detail(status: Status) -> Iterator[str]:
     is_running = status.pid is not None
     health = " (not healthy)" if is_running and not status.healthy else ""
-    yield f"EXTRACT {status.group}  {status.status}{health}"
+    yield f"{status.program} {status.group}  {status.status}{health}"
     started = status.started_at and f"{datetime.fromtimestamp(status.started_at):%Y-%m-%d %H:%M:%S}"
     facts = {
         "Problem": status.error and f"{status.error['code']} {status.error['message']}",
@@ -42,8 +42,11 @@ def detail(status: Status) -> Iterator[str]:
         "Process": status.pid,
         "Last started": started,
         "Source": status.source,
+        "Target": status.target,
         "Node": status.node,
-        "Slot": status.slot or f"none; run: yb-extract register {status.group}",
+        "Slot": status.program == "EXTRACT"
+        and (status.slot or f"none; run: yb-extract register {status.group}"),
+        "Waiting for": status.waiting_for,
         "Lag": None if status.lag_seconds is None else f"{status.lag_seconds:.3f} s",
         "Durable LSN": status.durable_lsn,
         "Confirmed LSN": status.confirmed_lsn if is_running else None,

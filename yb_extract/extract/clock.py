@@ -64,6 +64,11 @@ class Clock:
             await self._beat()
         return outcome
 
+    def at_coming_beat(self, action: Callable[[], None]) -> None:
+        """Like `schedule`, but it waits for a beat that would be written anyway."""
+        outcome = asyncio.get_running_loop().create_future()
+        self._appointments.append(_Appointment(self._token.beat + 1, at_once(action), outcome))
+
     async def at_next_beat(self, action: Callable[[], T]) -> T:
         return await (await self.schedule(at_once(action)))
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.extract.handover import drop_other_slots, hand_over
-from yb_extract.extract.parts import Parts, Restart
+from yb_extract.extract.parts import Parts
+from yb_extract.service.daemon import Restart
 from yb_extract.service.requests import Choose, Reload, Request, RequestQueue
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.trail.layout import display_name

@@ -31,6 +31,7 @@ from yb_extract.source.heartbeat import HeartbeatRow, Token
 from yb_extract.source.server import Server
 from yb_extract.source.slots import Slot, read_slot
 from yb_extract.source.stream import ReplicationStream
+from yb_extract.trail import format as fmt
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.recovery import TrailEnd
@@ -121,7 +122,7 @@ class Engine:
             self.pump.send_status(),
             self.sink.run(),
             self.clock.run(),
-            self.watcher.run(settings.heartbeat_seconds * _CATALOG_POLL_BEATS),
+            self.watcher.run(settings.heartbeat_seconds * _CATALOG_POLL_BEATS, self._note_look),
             self._desk.run(),
             *([self._follow_flags()] if self.server.dialect.has_gflags else []),
             *(self.loader.work() for _ in range(settings.load_connections)),
@@ -141,12 +142,18 @@ class Engine:
         await interrupted.wait()
         await self._confirm_all()
 
-    async def _catch_up(self) -> None:
-        await self.watcher.has_caught_up.wait()
-        while not self._desk.has_served_backlog or any(
+    def _owes_loads(self) -> bool:
+        return not self._desk.has_served_backlog or any(
             self.loader.is_owed(table) or refresh.window_end_micros(table, self.ledger.registration)
             for table in self.ledger.tables.values()
-        ):
+        )
+
+    def _note_look(self, local_micros: int) -> None:
+        self.ledger.buffer.append(fmt.CATALOG_LOOK.pack(fmt.LOOK, local_micros, self._owes_loads()))
+
+    async def _catch_up(self) -> None:
+        await self.watcher.has_caught_up.wait()
+        while self._owes_loads():
             await asyncio.sleep(_CAUGHT_UP_POLL_SECONDS)
         await self.sink.flush()
         await self._confirm_all()

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import checks
 from yb_extract.extract.own_slots import NewSlot, drop_own_slots, make_slot
-from yb_extract.extract.parts import Parts, Restart
+from yb_extract.extract.parts import Parts
+from yb_extract.service.daemon import Restart
 from yb_extract.source.server import Server
 from yb_extract.source.slots import read_own_slots, successor_name
 from yb_extract.trail.state import Progress, Skip, TableState, TrailState

@@ -11,7 +11,7 @@ from yb_extract.extract.checks import Finding, Survey
 from yb_extract.extract.group import Group
 from yb_extract.params.home import Home, group_name
 from yb_extract.params.names import TablePattern
-from yb_extract.params.parser import load_trail_path
+from yb_extract.params.parser import load_trail_path, program_of
 from yb_extract.service import lock
 from yb_extract.service.folder import StateFolder
 from yb_extract.service.requests import Reload
@@ -63,7 +63,8 @@ def status_of(home: Home, name: str, *, must_load: bool = True) -> Status:
         status = replace(status, status="ABENDED", error=died.as_json(), healthy=False, pid=None, node=None)
     try:
         status.trail = str(trail := load_trail_path(home, group))
-        if end := find_end(TrailLocation(trail)):
+        status.program = program_of(home, group)
+        if status.program == "EXTRACT" and (end := find_end(TrailLocation(trail))):
             report.describe_trail(status, end)
     except YbxError as problem:
         if must_load and problem.code.exit_status == EXIT_USAGE:

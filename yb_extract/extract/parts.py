@@ -15,10 +15,6 @@ from yb_extract.source.catalog import Catalog
 from yb_extract.source.server import Server
 
 
-class Restart(Exception):
-    """What the session was built on has changed, durably, so a new one starts at once."""
-
-
 @dataclass(frozen=True)
 class Parts:
     settings: ExtractSettings

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.extract.daemon import Daemon
 from yb_extract.extract.dialogue import Dialogue
 from yb_extract.extract.group import Group
+from yb_extract.extract.program import ExtractProgram
 from yb_extract.extract.register import replace_slot
+from yb_extract.service.daemon import Daemon
 from yb_extract.service.requests import Handover
 from yb_extract.service.status import Status
 
@@ -34,7 +35,8 @@ def recover(
 ) -> Recovered:
     def catch_up() -> None:
         asks_first = replace(group, settings=group.settings.model_copy(update={"autorecover": False}))
-        asyncio.run(Daemon(asks_first, on_status).run(take_over=False, until_caught_up=True))
+        program = ExtractProgram(lambda: asks_first, take_over=False, until_caught_up=True)
+        asyncio.run(Daemon(program, on_status).run(until_caught_up=True))
 
     _, old = group.registered_trail()
     dialogue.progress(f"Trying a handover from slot {old.slot.name}, which loses nothing.")

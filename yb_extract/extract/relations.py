@@ -15,6 +15,7 @@ from yb_extract.extract.scope import Scope
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.pgoutput import Relation
 from yb_extract.trail.layout import Layout
+from yb_extract.trail.records import DROPPED
 from yb_extract.trail.state import Fingerprint, Table, TableState
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class RelationCache:
             if table.relation_id in self._moved_by_stream:
                 continue
             if entry is None:
-                self._ledger.retire(table, "it was dropped")
+                self._ledger.retire(table, DROPPED)
                 self.announced.pop(table.relation_id, None)
             elif not self._selection.wants(entry.lineage):
                 renamed = entry.display_name != table.layout.name

@@ -36,8 +36,6 @@ class Run:
     group: Group
     take_over: bool
     until_caught_up: bool
-    interrupted: asyncio.Event
-    """Ends the session at a safe point, to stop or to take new settings."""
     claim: int | None = None
     has_passed_checks: bool = False
     host_turns: int = 0
@@ -46,7 +44,7 @@ class Run:
     """The latest session's, for the status."""
 
 
-async def run_session(run: Run) -> None:
+async def run_session(run: Run, interrupted: asyncio.Event) -> None:
     """Returns when the Extract is interrupted or has caught up, and raises in every other case."""
     group = run.group
     end, registration = await asyncio.to_thread(group.registered_trail)
@@ -80,7 +78,7 @@ async def run_session(run: Run) -> None:
                 server.control.node,
                 format_lsn(end.progress.resume_lsn),
             )
-            await engine.run(run.interrupted, until_caught_up=run.until_caught_up)
+            await engine.run(interrupted, until_caught_up=run.until_caught_up)
         except YbxError as error:
             if faults.is_about_dropped_table(error):
                 raise await explain_dropped_table(error, server, engine.table_names()) from error

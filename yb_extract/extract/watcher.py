@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -63,9 +63,11 @@ class CatalogWatcher:
         if self._connection:
             self._connection.close()
 
-    async def run(self, interval_seconds: float) -> None:
+    async def run(self, interval_seconds: float, note_look: Callable[[int], None]) -> None:
         while True:
+            started_micros = time.time_ns() // 1000
             await self.observe()
+            self._clock.at_coming_beat(partial(note_look, started_micros))
             self.has_caught_up.set()
             await asyncio.sleep(
                 max(interval_seconds, min(self._read_seconds * _REST_FACTOR, _LONGEST_REST_SECONDS))

@@ -9,6 +9,8 @@ from yb_extract.params.names import IDENTIFIER, TABLE_NAME, TablePattern, identi
 
 _SEPARATORS = re.compile(r"[\s,]*")
 _WORD = re.compile(r"[^\s,]+")
+_KEYWORD = re.compile(r"\w+(?=\()|[^\s,]+")
+_ENCLOSED = re.compile(rf"\(\s*(?:{IDENTIFIER.pattern})(?:\s*,\s*(?:{IDENTIFIER.pattern}))*\s*\)")
 _WORD_WITH_COMMAS = re.compile(r"\S*?(?=,?(?:\s|$)|,(?:USERID|PASSWORD)\s)", re.IGNORECASE)
 _QUOTED = re.compile(r""""(?:[^"]|"")*"|'(?:[^']|'')*'""")
 _VARIABLE = re.compile(r"\?([A-Za-z_][A-Za-z0-9_]*)")
@@ -66,7 +68,7 @@ class Cursor:
         self._text = self._text[: match.start()] + filled + self._text[end:]
 
     def word(self) -> str:
-        match = self._take(_WORD)
+        match = self._take(_KEYWORD)
         return match[0] if match else ""
 
     def option(self, *known: str) -> str:
@@ -114,6 +116,13 @@ class Cursor:
         if match := self._take(IDENTIFIER):
             return identifier(match[0])
         raise self.mistake(f"expected {what}")
+
+    def enclosed(self, keyword: str) -> list[str]:
+        """The comma-separated words of a list in parentheses, as they are spelled."""
+        match = self._take(_ENCLOSED)
+        if not match:
+            raise self.mistake(f"expected a list in parentheses after {keyword}", f"write {keyword} (a, b)")
+        return IDENTIFIER.findall(match[0])
 
     def table_pattern(self) -> TablePattern:
         self._fill_variable(quoted=False)

@@ -1,87 +1,39 @@
-"""One small reader for each keyword. To add a keyword, add a reader here and a field in `settings.py`."""
+"""One small reader for each of an Extract's keywords. A new one also needs a field in `settings.py`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-
+from yb_extract.params import common
 from yb_extract.params.cursor import Cursor
+from yb_extract.params.draft import Draft, Readers
 from yb_extract.params.lexer import Mistake
 
+READERS = Readers(common.READERS)
 
-@dataclass
-class Draft:
-    """The values read so far, and the line that gave each."""
-
-    home: Path
-    values: dict[str, object] = field(default_factory=dict)
-    lists: dict[str, list[object]] = field(default_factory=dict)
-    lines: dict[str, int] = field(default_factory=dict)
-
-    def set(self, cursor: Cursor, name: str, value: object) -> None:
-        self.values[name] = value
-        self.lines[name] = cursor.line
-
-    def add(self, name: str, value: object) -> None:
-        self.lists.setdefault(name, []).append(value)
+READERS.plain("EXTRACT", "group", lambda cursor: cursor.value("the group's name").upper())
+READERS.plain("HEARTBEATINTERVAL", "heartbeat_seconds", Cursor.seconds)
+READERS.plain("SOURCETIMEOUT", "timeout_seconds", Cursor.seconds)
+READERS.plain("REFRESHINTERVAL", "refresh_seconds", Cursor.seconds)
+READERS.plain("PLUGIN", "plugin", lambda cursor: cursor.option("YBOUTPUT", "PGOUTPUT").lower())
+READERS.plain("LSNTYPE", "lsn_type", lambda cursor: cursor.option("SEQUENCE", "HYBRID_TIME"))
+READERS.plain("INITIALLOAD", "initial_load", lambda _: True)
+READERS.plain("INITIALLOADOPTIONS", "initial_load", lambda cursor: bool(cursor.option("USESNAPSHOT")))
+READERS.plain("AUTORECOVER", "autorecover", lambda _: True)
+READERS.plain("NOAUTORELOAD", "autoreload_megabytes", lambda _: None)
 
 
-Reader = Callable[[Cursor, Draft], None]
-READERS: dict[str, Reader] = {}
-LOGIN_KEYWORDS = ("USERID", "PASSWORD")
-REQUIRED = {"group": "EXTRACT", "sourcedb": "SOURCEDB", "trail": "EXTTRAIL", "tables": "TABLE"}
-
-
-def keyword(name: str) -> Callable[[Reader], Reader]:
-    return lambda reader: READERS.setdefault(name, reader)
-
-
-def _plain(name: str, setting: str, read: Callable[[Cursor], object]) -> None:
-    READERS[name] = lambda cursor, draft: draft.set(cursor, setting, read(cursor))
-
-
-_plain("EXTRACT", "group", lambda cursor: cursor.value("the group's name").upper())
-_plain("HEARTBEATINTERVAL", "heartbeat_seconds", Cursor.seconds)
-_plain("SOURCETIMEOUT", "timeout_seconds", Cursor.seconds)
-_plain("REFRESHINTERVAL", "refresh_seconds", Cursor.seconds)
-_plain("PLUGIN", "plugin", lambda cursor: cursor.option("YBOUTPUT", "PGOUTPUT").lower())
-_plain("LSNTYPE", "lsn_type", lambda cursor: cursor.option("SEQUENCE", "HYBRID_TIME"))
-_plain("INITIALLOAD", "initial_load", lambda _: True)
-_plain("INITIALLOADOPTIONS", "initial_load", lambda cursor: bool(cursor.option("USESNAPSHOT")))
-_plain("AUTORECOVER", "autorecover", lambda _: True)
-_plain("NOAUTORELOAD", "autoreload_megabytes", lambda _: None)
-
-
-def _login(cursor: Cursor, draft: Draft, first: str = "") -> None:
-    while first or not cursor.at_end():
-        option, first = first or cursor.option(*LOGIN_KEYWORDS), ""
-        draft.set(cursor, option.lower(), cursor.value(f"a value after {option}"))
-
-
-READERS["USERID"] = lambda cursor, draft: _login(cursor, draft, "USERID")
-READERS["PASSWORD"] = lambda cursor, draft: _login(cursor, draft, "PASSWORD")
-
-
-@keyword("SOURCEDB")
+@READERS.keyword("SOURCEDB")
 def _sourcedb(cursor: Cursor, draft: Draft) -> None:
     draft.set(cursor, "sourcedb", cursor.value("a libpq URL or a service name", with_commas=True))
-    _login(cursor, draft)
+    common.read_login(cursor, draft)
 
 
-@keyword("EXTTRAIL")
+@READERS.keyword("EXTTRAIL")
 def _exttrail(cursor: Cursor, draft: Draft) -> None:
-    text = cursor.value("the trail's path")
-    if text.endswith("/") or "\\" in text:
-        raise cursor.mistake("expected a path with forward slashes that ends in a prefix, as in ./dirdat/ea")
-    path = draft.home / text
-    if draft.values.get("trail", path) != path:
-        raise cursor.mistake("an Extract writes one trail", "give the second trail an Extract of its own")
-    draft.set(cursor, "trail", path)
+    common.read_trail(cursor, draft)
     if not cursor.at_end():
         cursor.option("MEGABYTES")
         draft.set(cursor, "trail_megabytes", cursor.integer("a file's size"))
 
 
-@keyword("TABLE")
+@READERS.keyword("TABLE")
 def _table(cursor: Cursor, draft: Draft) -> None:
     draft.add("tables", cursor.table_pattern())
     line = cursor.line
@@ -94,19 +46,19 @@ def _table(cursor: Cursor, draft: Draft) -> None:
         )
 
 
-@keyword("TABLEEXCLUDE")
+@READERS.keyword("TABLEEXCLUDE")
 def _tableexclude(cursor: Cursor, draft: Draft) -> None:
     draft.add("excluded_tables", cursor.table_pattern())
 
 
-@keyword("PUBLICATION")
+@READERS.keyword("PUBLICATION")
 def _publication(cursor: Cursor, draft: Draft) -> None:
     draft.add("publications", cursor.identifier("a publication's name"))
     while not cursor.at_end():
         draft.add("publications", cursor.identifier("a publication's name"))
 
 
-@keyword("AUTORELOAD")
+@READERS.keyword("AUTORELOAD")
 def _autoreload(cursor: Cursor, draft: Draft) -> None:
     if cursor.at_end():
         draft.values.pop("autoreload_megabytes", None)

@@ -38,6 +38,9 @@ class _Part:
         is_wild = any(character in _WILDCARDS for character in self._characters)
         return None if is_wild else "".join(character[-1] for character in self._characters)
 
+    def filled_with(self, name: str) -> str:
+        return "".join(name if character == "*" else character[-1] for character in self._characters)
+
     @cached_property
     def expression(self) -> re.Pattern[str]:
         runs = [""]
@@ -74,6 +77,10 @@ class TablePattern:
         """The one table that the pattern names, unless it has a wildcard."""
         schema, table = self.schema.exact, self.table.exact
         return None if schema is None or table is None else (schema, table)
+
+    def filled_with(self, name: Name) -> Name:
+        """As a MAP's target, where a star stands for the source's whole schema or table name."""
+        return self.schema.filled_with(name[0]), self.table.filled_with(name[1])
 
     def matches(self, name: Name) -> bool:
         return bool(self.schema.expression.fullmatch(name[0]) and self.table.expression.fullmatch(name[1]))

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from yb_extract.files import replace_file
 
+ProgramName = Literal["EXTRACT", "REPLICAT"]
 RunState = Literal["STARTING", "RUNNING", "STOPPED", "ABENDED"]
 
 
@@ -22,10 +23,16 @@ class TableStatus(Struct):
     loaded_rows: int | None = None
     percent: float | None = None
     seconds_left: float | None = None
+    target: str | None = None
+    """A Replicat's table or topic."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Since the process started: insert, update, delete, truncate, load, collision and discard."""
+    bytes: int = 0
 
 
 class Status(Struct):
     group: str
+    program: ProgramName = "EXTRACT"
     status: RunState = "STOPPED"
     healthy: bool = False
     pid: int | None = None
@@ -33,6 +40,7 @@ class Status(Struct):
     updated_at: float | None = None
     error: dict[str, str] | None = None
     source: str | None = None
+    target: str | None = None
     node: str | None = None
     slot: str | None = None
     trail: str | None = None
@@ -41,6 +49,9 @@ class Status(Struct):
     confirmed_lsn: str | None = None
     lag_seconds: float | None = None
     reconnects: int = 0
+    waiting_for: str | None = None
+    """What holds the process up, such as a lock on the target."""
+    warnings: list[dict[str, str]] = field(default_factory=list)
     tables: list[TableStatus] = field(default_factory=list)
 
 

@@ -4,7 +4,15 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.trail import format as fmt
 from yb_extract.trail.layout import Layout
 from yb_extract.trail.position import Position
-from yb_extract.trail.records import Boundary, Change, ChangeOp, Record, TableEvent, time_from_micros
+from yb_extract.trail.records import (
+    Boundary,
+    CatalogLook,
+    Change,
+    ChangeOp,
+    Record,
+    TableEvent,
+    time_from_micros,
+)
 from yb_extract.trail.state import TableState, TableUpdate, TrailState
 from yb_extract.trail.tuples import ROW_PREFIX_BYTES
 
@@ -15,6 +23,7 @@ _TRUNCATE_TIME = slice(ROW_PREFIX_BYTES, ROW_PREFIX_BYTES + 8)
 class BlockDecoder:
     def __init__(self, state: TrailState) -> None:
         self._layouts: dict[bytes, tuple[Layout, tuple[str, ...]]] = {}
+        self.look: CatalogLook | None = None
         for table in state.tables.values():
             self._learn(table.relation_id, table.layout)
 
@@ -49,6 +58,8 @@ class BlockDecoder:
                 update = fmt.decode_state_update(record[1:])
                 if isinstance(update, TableUpdate):
                     records += self._table_events(update, position)
+            elif kind == fmt.LOOK:
+                self.look = CatalogLook(*fmt.CATALOG_LOOK.unpack(record)[1:])
             elif not record[:1].islower():
                 raise YbxError(
                     Code.TRAIL_TOO_NEW,
@@ -66,7 +77,11 @@ class BlockDecoder:
         if update.op == "note":
             return []
         reason = table.reason if update.op in ("gap", "load_begin") else ""
-        return [TableEvent(update.op, position, table.layout, time_from_micros(update.micros), reason)]
+        return [
+            TableEvent(
+                update.op, position, table.layout, time_from_micros(update.micros), reason, table.state
+            )
+        ]
 
 
 def announce(state: TrailState, sequence: int, offset: int, micros: int) -> list[Record]:
@@ -74,10 +89,16 @@ def announce(state: TrailState, sequence: int, offset: int, micros: int) -> list
     records: list[Record] = []
     time = time_from_micros(micros)
     for table in state.tables.values():
-        records.append(TableEvent("layout", Position(sequence, offset, len(records)), table.layout, time))
+        records.append(
+            TableEvent(
+                "layout", Position(sequence, offset, len(records)), table.layout, time, "", table.state
+            )
+        )
         if table.state != TableState.LIVE:
             reason = f"the table was {table.state} where this file begins"
             records.append(
-                TableEvent("gap", Position(sequence, offset, len(records)), table.layout, time, reason)
+                TableEvent(
+                    "gap", Position(sequence, offset, len(records)), table.layout, time, reason, table.state
+                )
             )
     return records

@@ -24,6 +24,10 @@ class TrailLocation:
     def lock(self) -> Path:
         return self._beside(".lock")
 
+    @property
+    def readers(self) -> Path:
+        return self._beside(".readers")
+
     def _beside(self, suffix: str) -> Path:
         return self.prefix.with_name(self.prefix.name + suffix)
 

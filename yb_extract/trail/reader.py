@@ -14,7 +14,7 @@ from yb_extract.trail.file import TrailFile, missing_file
 from yb_extract.trail.format import BlockHeader
 from yb_extract.trail.location import TrailLocation, split_file_path
 from yb_extract.trail.position import Position
-from yb_extract.trail.records import Change, Record, TableEvent, time_from_micros
+from yb_extract.trail.records import CatalogLook, Change, Record, TableEvent, time_from_micros
 from yb_extract.trail.state import TrailState
 
 _POLL_SECONDS = 0.02
@@ -47,6 +47,13 @@ class TrailReader:
         self._since = since.astimezone() if since else None
         self._follow = follow
         self._stopped = False
+        self._look = CatalogLook()
+        self._commit_micros = 0
+
+    @property
+    def reached(self) -> tuple[int, CatalogLook]:
+        """The source's commit time and the Extract's last look, as of the latest batch."""
+        return self._commit_micros, self._look
 
     def stop(self) -> None:
         """End a following iteration once it has caught up. Safe from another thread or a signal handler."""
@@ -74,6 +81,7 @@ class TrailReader:
                 else:
                     decoder = decoder or BlockDecoder(_state_before(file, block))
                     records = decoder.decode(file.content(block), sequence, block.offset)
+            self._commit_micros, self._look = block.progress.commit_micros, decoder.look or self._look
             if origin:
                 if origin.index >= len(records):
                     raise _not_in_trail(origin, file)

@@ -14,6 +14,7 @@ from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_im
 
 Row = dict[str, str | None]
 ChangeOp = Literal["insert", "update", "delete", "load"]
+DROPPED = "it was dropped"
 _UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -47,6 +48,20 @@ class TableEvent(Struct, frozen=True):
     layout: Layout
     time: datetime
     reason: str = ""
+    state: str = "live"
+    """The table's state from here on."""
+
+    @property
+    def is_drop(self) -> bool:
+        return self.op == "gap" and self.reason == DROPPED
+
+
+class CatalogLook(Struct, frozen=True):
+    """All that the source had committed by this time, and every gap that it causes, lies before here."""
+
+    local_micros: int = 0
+    """By the clock of the Extract's machine."""
+    owes_loads: bool = True
 
 
 class Change:

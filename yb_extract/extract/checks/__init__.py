@@ -4,8 +4,9 @@
 """
 
 from yb_extract.errors import Problems
+from yb_extract.errors.findings import Finding
 from yb_extract.extract.checks import common, yugabyte
-from yb_extract.extract.checks.survey import Finding, Survey, survey
+from yb_extract.extract.checks.survey import Survey, survey
 from yb_extract.source.dialect import YugabyteDialect
 
 __all__ = ["Finding", "Survey", "findings", "require_no_errors", "survey"]

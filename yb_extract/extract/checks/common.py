@@ -5,7 +5,8 @@ from difflib import get_close_matches
 from functools import partial
 
 from yb_extract.errors import Code
-from yb_extract.extract.checks.survey import Finding, Survey, error, note, table_error, warning
+from yb_extract.errors.findings import Finding, error, warning
+from yb_extract.extract.checks.survey import Survey, note, table_error
 from yb_extract.extract.publisher import join_by_handover, publish_by_hand
 from yb_extract.source import heartbeat, publications, sql
 from yb_extract.source.dialect import YugabyteDialect

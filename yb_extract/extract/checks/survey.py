@@ -1,11 +1,11 @@
 """The facts that the checks judge, read from the server without changing it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.errors.findings import Finding
 from yb_extract.extract import refresh
 from yb_extract.extract.scope import Scope
 from yb_extract.params.settings import ExtractSettings
@@ -19,24 +19,9 @@ from yb_extract.source.slots import Slot, read_slots, slot_name
 from yb_extract.trail.state import TrailState
 
 
-@dataclass(frozen=True)
-class Finding:
-    severity: Literal["error", "warning", "note"]
-    problem: YbxError
-    stops: bool = False
-
-
-def error(code: Code, message: str, fix: str = "") -> Finding:
-    return Finding("error", YbxError(code, message, fix), stops=True)
-
-
 def table_error(facts: "Survey", code: Code, message: str, fix: str) -> Finding:
     """Once a trail exists, one table's trouble must not keep the others from starting or recovering."""
     return Finding("error", YbxError(code, message, fix), stops=facts.is_first_time)
-
-
-def warning(code: Code, message: str, fix: str = "") -> Finding:
-    return Finding("warning", YbxError(code, message, fix))
 
 
 def note(message: str, fix: str = "") -> Finding:

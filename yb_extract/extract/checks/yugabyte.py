@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from yb_extract.errors import Code
-from yb_extract.extract.checks.survey import Finding, Survey, error, note, warning
+from yb_extract.errors.findings import Finding, error, warning
+from yb_extract.extract.checks.survey import Survey, note
 from yb_extract.extract.refresh import applies_changes_at_commit
 from yb_extract.source import gflags, sql
 from yb_extract.source.dialect.yugabyte import Release

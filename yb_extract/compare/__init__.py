@@ -1,0 +1,1 @@
+"""Proves that a Replicat's target holds the same rows as its source."""

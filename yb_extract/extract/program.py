@@ -1,0 +1,75 @@
+"""An Extract as the daemon runs it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from yb_extract.errors import Code, Retry, YbxError
+from yb_extract.extract import report
+from yb_extract.extract.dialogue import LoggedDialogue
+from yb_extract.extract.group import Group
+from yb_extract.extract.register import replace_slot
+from yb_extract.extract.session import Run, release_claim, run_session
+from yb_extract.service.daemon import Restart
+from yb_extract.service.status import Status
+
+log = logging.getLogger(__name__)
+
+
+class ExtractProgram:
+    def __init__(self, read: Callable[[], Group], *, take_over: bool, until_caught_up: bool) -> None:
+        self._read = read
+        self._run = Run(read(), take_over, until_caught_up)
+        self._may_recover = True
+        self.folder = self._run.group.folder
+
+    def first_status(self) -> Status:
+        group = self._run.group
+        return Status(group.name, trail=str(group.settings.trail))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self._run.group.locked()
+
+    async def run_session(self, interrupted: asyncio.Event) -> None:
+        run = self._run
+        try:
+            await run_session(run, interrupted)
+        except YbxError as error:
+            # A new slot that fails before its first heartbeat would only be followed by another.
+            self._may_recover |= bool(run.engine and run.engine.has_made_progress)
+            is_unusable = (
+                error.code in (Code.SLOT_MISSING, Code.STREAM_UNUSABLE) and error.retry == Retry.NEVER
+            )
+            if not (is_unusable and run.group.settings.autorecover and self._may_recover):
+                raise
+            log.warning("%s %s; AUTORECOVER makes a new slot", error.code.label, error.message)
+            run.engine = None
+            await replace_slot(run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
+            self._may_recover = False
+            raise Restart from error
+
+    def forget_session(self) -> bool:
+        engine, self._run.engine = self._run.engine, None
+        self._run.host_turns += 1
+        return engine is not None and engine.has_made_progress
+
+    def take_new_settings(self) -> None:
+        group = self._read()
+        old, new = self._run.group.settings, group.settings
+        if (new.trail, new.publications) != (old.trail, old.publications):
+            raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL and PUBLICATION cannot change while running")
+        self._run.group = group
+
+    def describe(self, status: Status) -> bool:
+        run = self._run
+        if run.engine:
+            report.describe_engine(status, run.engine, run.group.settings)
+            status.healthy = run.engine.is_healthy
+            return run.engine.pump.is_streaming
+        if run.recovered and status.position is None:
+            report.describe_trail(status, run.recovered)
+        return False
+
+    async def finish(self) -> None:
+        await release_claim(self._run)

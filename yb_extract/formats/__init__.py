@@ -1,0 +1,1 @@
+"""Records as the JSON messages that other tools already consume."""

@@ -1,0 +1,116 @@
+"""A Replicat's keywords and settings."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, InstanceOf, SecretStr, field_validator
+
+from yb_extract.params import common
+from yb_extract.params.common import GroupSettings, libpq_options
+from yb_extract.params.cursor import Cursor
+from yb_extract.params.draft import Draft, Readers
+from yb_extract.params.lexer import Mistake
+from yb_extract.params.mapping import MapRule, TableMap
+from yb_extract.params.names import TablePattern, identifier
+
+KAFKA_SCHEME = "kafka://"
+Permission = Literal["DROPCOLUMN", "DROPTABLE", "REPLACEROWS"]
+
+
+class ReplicatSettings(GroupSettings):
+    targetdb: SecretStr
+    maps: tuple[InstanceOf[MapRule], ...]
+    excluded_maps: tuple[InstanceOf[TablePattern], ...] = ()
+    group_rows: int = Field(default=20_000, ge=1, le=10_000_000)
+    handle_collisions: bool = False
+    allowed: tuple[Permission, ...] = ()
+    error_responses: tuple[tuple[str, Literal["DISCARD", "ABEND"]], ...] = ()
+    discard_file: Path | None = None
+
+    @field_validator("targetdb")
+    @classmethod
+    def _is_understood(cls, targetdb: SecretStr) -> SecretStr:
+        if not targetdb.get_secret_value().startswith(KAFKA_SCHEME):
+            libpq_options(targetdb.get_secret_value())
+        return targetdb
+
+    @property
+    def is_kafka(self) -> bool:
+        return self.targetdb.get_secret_value().startswith(KAFKA_SCHEME)
+
+    def connection_options(self) -> dict[str, str]:
+        """For libpq alone: this holds the password."""
+        return self._login_to(self.targetdb)
+
+    def table_map(self) -> TableMap:
+        return TableMap(self.maps, self.excluded_maps)
+
+    def discards(self, sqlstate: str) -> bool:
+        responses = dict(self.error_responses)
+        return responses.get(sqlstate, responses.get("DEFAULT")) == "DISCARD"
+
+
+READERS = Readers(common.READERS)
+READERS["EXTTRAIL"] = common.read_trail
+READERS.plain("REPLICAT", "group", lambda cursor: cursor.value("the group's name").upper())
+READERS.plain("TARGETTIMEOUT", "timeout_seconds", Cursor.seconds)
+READERS.plain("GROUPTRANSOPS", "group_rows", lambda cursor: cursor.integer("a number of rows"))
+READERS.plain("HANDLECOLLISIONS", "handle_collisions", lambda _: True)
+READERS.plain("NOHANDLECOLLISIONS", "handle_collisions", lambda _: False)
+
+
+@READERS.keyword("TARGETDB")
+def _targetdb(cursor: Cursor, draft: Draft) -> None:
+    what = "a libpq URL, a service name or kafka://host:port"
+    draft.set(cursor, "targetdb", cursor.value(what, with_commas=True))
+    common.read_login(cursor, draft)
+
+
+@READERS.keyword("MAP")
+def _map(cursor: Cursor, draft: Draft) -> None:
+    source = cursor.table_pattern()
+    cursor.option("TARGET")
+    target = cursor.table_pattern()
+    key_columns: tuple[str, ...] = ()
+    if source.table.exact is None and target.table.exact is not None:
+        raise cursor.mistake("several tables cannot share one target", "put a * in the target's table name")
+    line = cursor.line
+    while word := cursor.word().upper():
+        if word == "KEYCOLS":
+            key_columns = tuple(map(identifier, cursor.enclosed(word)))
+        elif word in READERS:
+            raise Mistake(line, "this MAP statement has no semicolon", "end it with ;")
+        else:
+            fix = "MAP takes only KEYCOLS; choose columns with COLS or COLSEXCEPT at the Extract"
+            raise cursor.mistake(f"the MAP option {word[:64]!r} is not supported", fix)
+    draft.add("maps", MapRule(source, target, key_columns))
+
+
+@READERS.keyword("MAPEXCLUDE")
+def _mapexclude(cursor: Cursor, draft: Draft) -> None:
+    draft.add("excluded_maps", cursor.table_pattern())
+
+
+@READERS.keyword("ALLOW")
+def _allow(cursor: Cursor, draft: Draft) -> None:
+    while True:
+        draft.add("allowed", cursor.option("DROPCOLUMN", "DROPTABLE", "REPLACEROWS"))
+        if cursor.at_end():
+            return
+
+
+@READERS.keyword("REPERROR")
+def _reperror(cursor: Cursor, draft: Draft) -> None:
+    error, *response = (word.upper() for word in cursor.enclosed("REPERROR"))
+    if not re.fullmatch("DEFAULT|[0-9A-Z]{5}", error) or response not in (["DISCARD"], ["ABEND"]):
+        fix = "write REPERROR (DEFAULT, DISCARD), or name a SQLSTATE, as in REPERROR (23505, ABEND)"
+        raise cursor.mistake("expected DEFAULT or a SQLSTATE, and then DISCARD or ABEND", fix)
+    draft.add("error_responses", (error, response[0]))
+
+
+@READERS.keyword("DISCARDFILE")
+def _discardfile(cursor: Cursor, draft: Draft) -> None:
+    draft.set(cursor, "discard_file", draft.home / cursor.value("a file's path"))
+    if not cursor.at_end():
+        cursor.option("APPEND")

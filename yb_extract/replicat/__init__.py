@@ -1,0 +1,1 @@
+"""Delivers a trail: one loop, and one folder for each kind of target."""

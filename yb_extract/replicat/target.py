@@ -1,0 +1,39 @@
+"""What the delivery loop asks of a target.
+
+The position is committed together with the records, so after any crash the target alone says where to go on.
+"""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from yb_extract.service.status import Status
+from yb_extract.trail import Position, Record
+
+
+class Stored(Struct, frozen=True):
+    trail_id: str
+    position: Position
+    """Of the last record that was committed."""
+
+
+class Target(Protocol):
+    """One session. After any error it is closed, and a new one starts from the stored position."""
+
+    async def open(self) -> Stored | None:
+        """Fence off every earlier copy of this Replicat, and say where it had got to."""
+
+    async def deliver(self, records: list[Record]) -> None:
+        """Add records to the open transaction, which this begins if need be. Unmapped tables come too."""
+
+    async def commit(self, stored: Stored) -> None:
+        """Only ever called between two source transactions."""
+
+    async def rest(self) -> None:
+        """Called a few times a second while there is nothing to deliver."""
+
+    async def close(self) -> None:
+        """Abandon what is not committed."""
+
+    def describe(self, status: Status) -> None:
+        """Fill in `target`, `tables`, `waiting_for` and `warnings`."""
