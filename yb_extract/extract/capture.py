@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import continuity
+from yb_extract.extract.counts import Tally
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
 from yb_extract.source import pgoutput
@@ -16,7 +17,7 @@ from yb_extract.source.faults import NEW_SLOT
 from yb_extract.source.heartbeat import Token
 from yb_extract.source.pgoutput import BEGIN_FIELDS, COMMIT_FIELDS, XLOG_HEADER_BYTES, Relation
 from yb_extract.trail import format as fmt
-from yb_extract.trail.state import Progress, TableState, TableUpdate
+from yb_extract.trail.state import Name, Progress, TableState, TableUpdate
 from yb_extract.trail.tuples import NOT_SENT, ROW_PREFIX_BYTES, decode_images
 
 _ROUTE_END = XLOG_HEADER_BYTES + ROW_PREFIX_BYTES
@@ -72,7 +73,7 @@ class Capture:
         self._taps: dict[int, Tap] = {}
         self._tapped_now: set[Tap] = set()
         self._accepted: set[int] = set()
-        self._copied: set[bytes] = set()
+        self._copied: dict[bytes, Tally] = {}
         """The first five bytes (kind and table) of the rows that go to the trail as they are."""
         self._is_duplicate = False
         self._transaction = (0, 0, 0)
@@ -88,18 +89,25 @@ class Capture:
             self._taps[relation_id] = tap
         self._unroute(relation_id)
 
+    def counts(self) -> dict[Name, dict[str, int]]:
+        """Rows by operation, and their bytes before compression, since this session began."""
+        return self._ledger.counts.by_table()
+
     def accept(self, relation_id: int) -> None:
         self._accepted.add(relation_id)
 
     def feed(self, messages: Iterator[bytes]) -> NeedsCatalog | BeatArrived | None:
         """Take messages until they run out, or until one needs the caller."""
-        records, copied, length = self._buffer.records, self._copied, fmt.RECORD_LENGTH.pack
+        records, copied, length = self._buffer.records, self._copied.get, fmt.RECORD_LENGTH.pack
         try:
             for message in messages:
-                if message[XLOG_HEADER_BYTES:_ROUTE_END] in copied:
+                if tally := copied(message[XLOG_HEADER_BYTES:_ROUTE_END]):
                     if self._unwritten_begin:
                         self._write_begin()
-                    records += length(len(message) - XLOG_HEADER_BYTES)
+                    size = len(message) - XLOG_HEADER_BYTES
+                    tally.rows += 1
+                    tally.size_bytes += size
+                    records += length(size)
                     records += message[XLOG_HEADER_BYTES:]
                 elif pause := self._handle(message):
                     return pause
@@ -223,13 +231,15 @@ class Capture:
         is_exact = table.state in (TableState.LIVE, TableState.LOADING)
         if may_be_partial and is_exact and NOT_SENT in (decode_images(row)[1] or ()):
             self._ledger.gap(table, "a row entered the publication's row filter without all its values")
+        tally = self._ledger.counts.tally(table.name, row[0])
+        tally.add(1, len(row))
         if tap := self._taps.get(relation_id):
             self._tapped_now.add(tap)
             self._write(tap.on_row(row, self._transaction[2]))
         else:
             self._write([row])
             if not (may_have_junk or may_be_partial):
-                self._copied.add(row[:ROW_PREFIX_BYTES])
+                self._copied[row[:ROW_PREFIX_BYTES]] = tally
         return None
 
     def _truncate(self, message: bytes) -> NeedsCatalog | None:
@@ -240,6 +250,7 @@ class Capture:
         for relation_id in relation_ids:
             if table := self._ledger.tables.get(relation_id):
                 self._write([fmt.encode_truncate(relation_id, self._transaction[1])])
+                self._ledger.counts.tally(table.name, fmt.TRUNCATE).add(1, 0)
                 self._relations.truncated(table, self._transaction[2])
         return None
 
@@ -277,7 +288,8 @@ class Capture:
         self._unroute(relation_id)
 
     def _unroute(self, relation_id: int) -> None:
-        self._copied.difference_update(bytes([kind]) + relation_id.to_bytes(4) for kind in pgoutput.ROW_KINDS)
+        for kind in pgoutput.ROW_KINDS:
+            self._copied.pop(bytes([kind]) + relation_id.to_bytes(4), None)
 
 
 def _without_useless_old_tuple(update: bytes) -> bytes:

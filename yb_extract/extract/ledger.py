@@ -6,7 +6,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
+from yb_extract.extract.counts import Counts
 from yb_extract.trail.buffer import TrailBuffer
+from yb_extract.trail.format import LOAD, Payload
 from yb_extract.trail.state import (
     Choices,
     LoadDue,
@@ -35,6 +37,7 @@ class Ledger:
         """The commit time that the stream has reached."""
         self.retired: dict[int, str] = {}
         """The names of the last few tables that left, in case the server blames one of them."""
+        self.counts = Counts()
         self.listeners: list[Callable[[TableUpdate], None]] = []
 
     @property
@@ -84,6 +87,11 @@ class Ledger:
         requested = table.load_due == "requested" or bool(table.load and table.load.requested)
         load = LoadProgress(requested=requested)
         return self.record("load_begin", replace(table, state=TableState.LOADING, load_due="", load=load))
+
+    def append_loaded(self, table: Table, pieces: list[Payload], rows: int) -> None:
+        for piece in pieces:
+            self.buffer.append_packed(piece)
+        self.counts.tally(table.name, LOAD).add(rows, sum(piece.raw_bytes for piece in pieces))
 
     def end_load(self, table: Table, rows: int) -> None:
         log.info("%s is live: loaded %d rows", table.layout.name, rows)

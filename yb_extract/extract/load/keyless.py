@@ -109,7 +109,7 @@ class KeylessLoad:
         table = self._loading_table()
         if table and table.load:
             self._rows += rows
-            self._context.ledger.buffer.append_packed(piece)
+            self._context.ledger.append_loaded(table, [piece], rows)
             self._context.ledger.record("note", replace(table, load=replace(table.load, rows=self._rows)))
         return table is not None
 

@@ -101,11 +101,11 @@ class Tracker:
         if window.is_overfull or self.has_unproven_commits:
             return self.end_attempt()
         self._unproven_xids = window.xids
-        rows = table.load.rows + chunk.rows
-        for piece in chunk.pieces:
-            replayed, taken_out = window.replay(self._relation_id, piece, self._key_fields(table.layout))
-            self._ledger.buffer.append_packed(replayed)
-            rows -= taken_out
+        fields = self._key_fields(table.layout)
+        replayed = [window.replay(self._relation_id, piece, fields) for piece in chunk.pieces]
+        written = chunk.rows - sum(taken_out for _, taken_out in replayed)
+        self._ledger.append_loaded(table, [piece for piece, _ in replayed], written)
+        rows = table.load.rows + written
         for key in chunk.fetched_keys:
             if copy_key(key) not in window.replaced:
                 self.moved_keys.pop(key, None)

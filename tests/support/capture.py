@@ -1,0 +1,51 @@
+"""The capture loop with no server: a test writes the messages, and reads the records that come out."""
+
+import struct
+from pathlib import Path
+
+from tests.support.trails import encode_tuple
+from yb_extract.extract.capture import Capture
+from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.relations import RelationCache
+from yb_extract.extract.scope import Scope
+from yb_extract.params.parser import EXTRACT, parse_settings
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.heartbeat import Token
+from yb_extract.source.pgoutput import XLOG_HEADER_BYTES
+from yb_extract.trail import format as fmt
+from yb_extract.trail.buffer import TrailBuffer
+from yb_extract.trail.state import Progress, Registration, SlotIdentity, SourceIdentity, TrailState
+
+
+def framed(message):
+    return b"w".ljust(XLOG_HEADER_BYTES, b"\0") + message
+
+
+def row(kind, relation_id, *values):
+    return kind + relation_id.to_bytes(4) + (b"K" if kind == b"D" else b"N") + encode_tuple(*values)
+
+
+class Stream:
+    def __init__(self, *tables, lines="TABLE public.*;"):
+        text = f"EXTRACT EXT1\nSOURCEDB postgresql:///shop\nEXTTRAIL ea\n{lines}"
+        settings = parse_settings(text.split("\n"), Path("EXT1.prm"), Path(), "EXT1", {}, EXTRACT)
+        registration = Registration(SourceIdentity("", "", "", 0), SlotIdentity("", ""), (), True, 0)
+        state = TrailState(registration, {table.relation_id: table for table in tables})
+        dialect = Dialect(150000)
+        self.ledger = Ledger(state, TrailBuffer(Progress()))
+        relations = RelationCache(self.ledger, Scope.of(settings, dialect, state), str)
+        self.capture = Capture(self.ledger, relations, dialect, 99, Token(1, "", 1), "EXT1")
+        for table in tables:
+            self.capture.accept(table.relation_id)
+        self._lsn = 0
+
+    def transaction(self, *messages):
+        self._lsn += 10
+        begin = b"B" + struct.pack(">QqI", self._lsn, 0, 7)
+        commit = b"C" + struct.pack(">xQQq", self._lsn, self._lsn + 1, 0)
+        return [framed(message) for message in (begin, *messages, commit)]
+
+    def commit(self, *messages):
+        """The records that one transaction leaves."""
+        assert self.capture.feed(iter(self.transaction(*messages))) is None
+        return [record for block in self.ledger.buffer.take() for record in fmt.split_records(block.content)]
