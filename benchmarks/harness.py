@@ -7,10 +7,11 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from benchmarks.figures import Figure
 from tests.support.extract import Extract
 from tests.support.sources import Source
 from yb_extract.demo.postgres import ThrowawayPostgres
@@ -67,6 +68,13 @@ class Stand:
     folder: Path
     scale: float
     repeats: int
+    benchmark: str
+    figures: list[Figure] = field(default_factory=list)
+
+    def report(self, name, value, form="{:.2f}x", *, at_least=None, at_most=None, detail=""):
+        """Add a row to the table of figures. `form` formats the value and its target."""
+        self.figures.append(Figure(self.benchmark, name, value, form, at_least, at_most, detail))
+        print(self.figures[-1].row(), end="", flush=True)
 
     def scaled(self, rows):
         return round(rows * self.scale)
@@ -91,7 +99,7 @@ class Stand:
 
 
 @contextmanager
-def bench(scale, repeats):
+def bench(benchmark, scale, repeats):
     settings = {
         "max_wal_size": "20GB",
         "checkpoint_timeout": "1h",
@@ -104,7 +112,7 @@ def bench(scale, repeats):
     ):
         source = Source(server.url)
         try:
-            yield Stand(server, source, Path(folder), scale, repeats)
+            yield Stand(server, source, Path(folder), scale, repeats, benchmark)
         finally:
             source.close()
 
