@@ -6,14 +6,20 @@ BIN := .venv/bin
 WITH_POSTGRES := bin=$$(scripts/postgres.sh) && YB_EXTRACT_PG_BIN=$$bin
 # More workers than cores, because the tests mostly wait.
 WORKERS ?= 6
+# The tests start Python many times, and it should compile each module once.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-yugabyte lint bench lock
+.PHONY: demo test test-matrix test-yugabyte lint bench lock
 
 demo: .venv/run-installed
 	@$(WITH_POSTGRES) $(BIN)/yb-extract demo
 
 test: .venv/dev-installed
 	export YB_EXTRACT_PG11_BIN=$$(scripts/postgres.sh 11) && $(WITH_POSTGRES) $(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# Each portable test on each release with both LSN types, and each command in a new interpreter.
+test-matrix:
+	TEST_FRESH_PROCESSES=1 $(MAKE) test ARGS="--matrix $(ARGS)"
 
 # In Docker, or with YUGABYTE_URL=postgresql://yugabyte@host:5433/yugabyte on a cluster made for testing.
 test-yugabyte: .venv/dev-installed

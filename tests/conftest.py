@@ -1,4 +1,5 @@
 from itertools import product
+from zlib import crc32
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.sources import LSN_TYPES, RELEASES, Source, cluster_source, d
 
 
 def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="run each portable test with both LSN types")
     parser.addoption(
         "--yugabyte-url", help="run the portable tests on this cluster, in databases of their own"
     )
@@ -27,8 +29,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("cluster", clusters, indirect=True, scope="session")
         metafunc.parametrize("source", [("cluster", lsn) for lsn in LSN_TYPES], indirect=True, ids=LSN_TYPES)
     else:
-        kinds = [("postgres", ""), *product(RELEASES, LSN_TYPES)]
+        kinds = [("postgres", ""), *_doubles_for(metafunc)]
         metafunc.parametrize("source", kinds, indirect=True, ids=["-".join(filter(None, k)) for k in kinds])
+
+
+def _doubles_for(metafunc):
+    """Every release. The LSN types take turns among them, unless the test or the command asks for both."""
+    option = metafunc.config.option
+    is_named = any(lsn_type in " ".join([option.keyword, *option.file_or_dir]) for lsn_type in LSN_TYPES)
+    if option.matrix or is_named or metafunc.definition.get_closest_marker("both_lsn_types"):
+        return product(RELEASES, LSN_TYPES)
+    first = crc32(metafunc.function.__name__.encode())
+    return [(release, LSN_TYPES[turn % 2]) for turn, release in enumerate(RELEASES, first)]
 
 
 @pytest.fixture(scope="session")

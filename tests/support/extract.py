@@ -4,26 +4,29 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
+from tempfile import TemporaryFile
 
+from tests.support.processes import PROJECT, start_module
 from tests.support.replay import replay
 from tests.support.waiting import wait_for
 from yb_extract.trail import TrailReader
 
-PROJECT = Path(__file__).parents[2]
 QUICK = "HEARTBEATINTERVAL 0.2 SECONDS"
 
 
 def run_command(*arguments, expect=0, env=None, stdin=""):
-    done = subprocess.run(
-        [sys.executable, "-m", "yb_extract", *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=200,
-        env=os.environ | (env or {}),
-    )
+    with TemporaryFile("w+") as given, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        given.write(stdin)
+        given.seek(0)
+        process = start_module("yb_extract", arguments, stdin=given, stdout=out, stderr=err, env=env)
+        try:
+            process.wait(timeout=200)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        done = subprocess.CompletedProcess(arguments, process.returncode, out.read(), err.read())
     done.output = done.stdout + done.stderr
     assert "Traceback" not in done.output, done.output
     assert done.returncode == expect, done.output
@@ -61,13 +64,10 @@ class Extract:
         return self.run("start", "--until-caught-up", **options)
 
     def launch(self, *arguments, program="yb_extract", env=None):
-        with self._log.open("a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", program, "start", self.name, *arguments, "--home", self.home],
-                stdout=log,
-                stderr=log,
-                cwd=PROJECT,
-                env=os.environ | (env or {}),
+        arguments = ["start", self.name, *arguments, "--home", self.home]
+        with self._log.open("a") as log, Path(os.devnull).open() as nothing:
+            self.process = start_module(
+                program, arguments, stdin=nothing, stdout=log, stderr=log, cwd=PROJECT, env=env
             )
         return self
 

@@ -1,4 +1,5 @@
 import random
+import re
 import struct
 import zlib
 from datetime import UTC, datetime
@@ -141,13 +142,14 @@ def test_any_flipped_byte_before_the_last_mark_is_reported(prefix):
     write_rows(prefix, 2)
     TrailLocation(prefix).checkpoint.unlink()
     data = file_of(prefix).read_bytes()
+    starts = [found.start() for found in re.finditer(b"YBX[TBM]", data)]
 
     for offset in range(len(data) - fmt.MARK_BYTES):
         file_of(prefix).write_bytes(data[:offset] + bytes([data[offset] ^ 0x40]) + data[offset + 1 :])
         assert code_of(lambda: find_end(TrailLocation(prefix))) == Code.TRAIL_DAMAGED
         [problem] = verify(prefix).problems
         reported = int(problem.message.split("at offset ")[1].split(":")[0])
-        assert 0 <= offset - reported < 400
+        assert reported == max(start for start in starts if start <= offset)
 
 
 @pytest.mark.parametrize("which", ["an old file", "the last file"])

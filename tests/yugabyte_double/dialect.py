@@ -1,6 +1,7 @@
 """Turns a client's SQL into what upstream must run for it to look like YugabyteDB's."""
 
 import re
+from functools import lru_cache
 
 from . import refusals
 from .schema import SHADOWED_FUNCTIONS, shadowed_relations
@@ -34,10 +35,12 @@ _TABLET_CLAUSE = re.compile(
 _SHOW = re.compile(r"\s*SHOW\s+((?:yb_|ysql_|server_version|max_replication_slots)\w*)\s*", re.I)
 
 
+@lru_cache
 def needs_translation(lowered_sql):
     return _WORTH_READING.search(lowered_sql) is not None
 
 
+@lru_cache
 def reads_cluster_state(lowered_sql):
     return _READS_STATE.search(lowered_sql) is not None
 
@@ -69,6 +72,7 @@ def translate(sql, cluster, flags):
     return _MASK.sub(lambda match: literals[int(match[1])], ";".join(statements))
 
 
+@lru_cache
 def _translate_statement(statement, switches):
     if match := _SHOW.fullmatch(statement):
         name = match[1].lower()

@@ -1,6 +1,7 @@
 """SQL that PostgreSQL 15 would run and YugabyteDB does not."""
 
 import re
+from functools import lru_cache
 
 from . import profiles
 from .wire import ServerError
@@ -73,17 +74,24 @@ _TRUNCATE = _rules((r"^\s*(TRUNCATE)\b", "XX000", REWRITE_REFUSAL))
 def check(statement, cluster, flags):
     """Raise the server's error for one statement, given with its literals masked."""
     switches = cluster.switches
-    rules = [
+    rules = (
         *(_ON_POSTGRES_11 if switches.is_postgres_11 else ()),
         *_EVERYWHERE,
         *(() if switches.advisory_locks else _ADVISORY_LOCKS),
         *(() if switches.snapshot_name == "name" else _EXPORT),
         *(() if flags.is_on(profiles.REPLICATION_COMMANDS) else _PUBLICATION),
         *(_TRUNCATE if cluster.refuses_rewrites() else ()),
-    ]
+    )
+    if refusal := _first_refusal(statement, rules):
+        raise ServerError(*refusal)
+
+
+@lru_cache
+def _first_refusal(statement, rules):
     for pattern, sqlstate, text in rules:
         if match := pattern.search(statement):
-            raise ServerError(sqlstate, text.format(match[1]))
+            return sqlstate, text.format(match[1])
+    return None
 
 
 def failing_sql(error):

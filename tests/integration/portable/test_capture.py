@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.values import AWKWARD_TABLE, HOSTILE_DEFAULTS, create_awkward_values, insert_awkward_values
 
 
@@ -34,6 +36,7 @@ def test_the_json_dump_shows_each_change_in_its_transaction(source, extract):
     assert all(0 <= (now - commit.time).total_seconds() < 300 for commit in extract.records("commit"))
 
 
+@pytest.mark.both_lsn_types
 def test_overlapping_transactions_come_in_commit_order_across_restarts(source, extract):
     source.sql("CREATE TABLE t (id int PRIMARY KEY)")
     extract.register()

@@ -4,12 +4,15 @@ import random
 import time
 from collections import Counter
 
+import pytest
+
 from tests.support.workload import churn, writers
 
 KILLS = 25
 ACCOUNTS = 60
 
 
+@pytest.mark.both_lsn_types
 def test_each_transaction_is_in_the_trail_once_after_many_kills(source, extract):
     source.sql(
         "CREATE TABLE acct (id int PRIMARY KEY, bal int, note text, body text)",

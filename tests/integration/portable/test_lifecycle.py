@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 from tests.support.waiting import wait_for
 from tests.support.workload import writers
 from yb_extract.source.slots import parse_lsn
 
 
+@pytest.mark.both_lsn_types
 def test_registering_again_goes_on_in_the_same_trail_after_a_gap(source, extract):
     source.sql("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE b (id int PRIMARY KEY)")
     assert "YBX-2002" in extract.catch_up(expect=3).stderr
@@ -50,6 +53,7 @@ def test_a_second_start_is_refused_and_info_tells_the_truth_after_a_kill(source,
     assert extract.info()["status"] == "STOPPED"
 
 
+@pytest.mark.both_lsn_types
 def test_positions_never_fall_across_reconnects_and_lag_is_a_time(source, extract):
     source.sql("CREATE TABLE t (id int PRIMARY KEY)")
     extract.register().start()
@@ -73,6 +77,7 @@ def test_positions_never_fall_across_reconnects_and_lag_is_a_time(source, extrac
     assert len(extract.records("insert")) == 1000
 
 
+@pytest.mark.both_lsn_types
 def test_a_slot_that_is_gone_or_made_again_is_a_clear_stop(source, extract):
     source.sql("CREATE TABLE t (id int PRIMARY KEY)")
     extract.register()
@@ -145,6 +150,7 @@ def test_a_keyless_table_is_never_published(source, extract):
     assert "key" in shown["reason"]
 
 
+@pytest.mark.both_lsn_types
 def test_recover_is_a_handover_while_the_slot_works(source, extract):
     source.sql("CREATE TABLE t (id bigint PRIMARY KEY)")
     extract.register().start()
@@ -160,6 +166,7 @@ def test_recover_is_a_handover_while_the_slot_works(source, extract):
     extract.assert_equal("t")
 
 
+@pytest.mark.both_lsn_types
 def test_a_deliberate_skip_leaves_tables_stale_and_the_guard_stops_unexplained_ddl(source, extract):
     source.sql("CREATE TABLE t (id int PRIMARY KEY, a text)", "CREATE TABLE same (id int PRIMARY KEY)")
     extract.register()

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.processes import FRESH
 from tests.support.proxy import Proxy
 from tests.support.servers import quick_postgres
 from tests.support.sources import Source
@@ -49,7 +50,7 @@ def test_a_huge_transaction_takes_no_memory_and_does_not_hold_up_sigterm(postgre
     assert len(pg_extract.records("begin")) == len(pg_extract.records("commit"))
 
     postgres.sql("DELETE FROM t")
-    pg_extract.start().wait_for_records(2, "commit")
+    pg_extract.start(env=FRESH).wait_for_records(2, "commit")
     assert pg_extract.peak_megabytes() < 100
     assert len(pg_extract.records("insert")) == len(pg_extract.records("delete")) == 200_000
 
