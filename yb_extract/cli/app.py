@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from yb_extract import __version__
-from yb_extract.cli import repair, running, schema, setup, tables, trail
+from yb_extract.cli import purge, repair, running, schema, setup, tables, trail
 from yb_extract.cli.context import HomeOption, Json, print_json, reporting_errors
 
 app = typer.Typer(
@@ -49,6 +49,8 @@ for command in (
     app.command()(command)
 app.add_typer(tables.app, name="table")
 app.add_typer(schema.app, name="schema")
+trail.app.command()(purge.purge)
+trail.app.command()(purge.release)
 app.add_typer(trail.app, name="trail")
 
 

@@ -12,11 +12,19 @@ def clock_time(seconds: float) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
+def size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1024:
+            return f"{size_bytes:.{unit != 'B':d}f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:.1f} TiB"
+
+
 def table_name(table: TableStatus) -> str:
     return display_name(table.schema, table.table)
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
+def aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -28,7 +36,7 @@ def overview(statuses: list[Status]) -> Iterator[str]:
         lag = "-" if status.lag_seconds is None else clock_time(status.lag_seconds)
         problem = f"{status.error['code']} {status.error['message']}" if status.error else ""
         rows.append((status.program, status.status, status.group, lag, status.position or "-", problem))
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def detail(status: Status) -> Iterator[str]:
@@ -54,11 +62,11 @@ def detail(status: Status) -> Iterator[str]:
         "Position": status.position,
         "Reconnects": status.reconnects,
     }
-    yield from _aligned([(label, str(value)) for label, value in facts.items() if value])
+    yield from aligned([(label, str(value)) for label, value in facts.items() if value])
     if status.tables:
         yield ""
         rows = sorted((table_name(t), t.state, str(t.layout or "-"), _table_detail(t)) for t in status.tables)
-        yield from _aligned([("Table", "State", "Layout", "Detail"), *rows])
+        yield from aligned([("Table", "State", "Layout", "Detail"), *rows])
 
 
 def _table_detail(table: TableStatus) -> str:

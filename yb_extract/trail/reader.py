@@ -13,6 +13,7 @@ from yb_extract.trail.decoder import BlockDecoder, announce
 from yb_extract.trail.file import TrailFile, missing_file
 from yb_extract.trail.format import BlockHeader
 from yb_extract.trail.location import TrailLocation, split_file_path
+from yb_extract.trail.named import NamedMark
 from yb_extract.trail.position import Position
 from yb_extract.trail.records import CatalogLook, Change, Record, TableEvent, time_from_micros
 from yb_extract.trail.state import TrailState
@@ -27,12 +28,16 @@ class TrailReader:
     `path` is a trail (`dirdat/ea`), or one of its files to read just that one. `after` resumes behind a
     record's position, and `at` starts with it. `since` starts at the first transaction that committed at
     or after a time. With `follow`, iteration waits for new records until `stop` is called.
+
+    A reader with a `name` resumes behind the position that it last gave to `save`, and purging keeps
+    every file from there on.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         *,
+        name: str | None = None,
         after: Position | str | None = None,
         at: Position | str | None = None,
         since: datetime | None = None,
@@ -49,6 +54,26 @@ class TrailReader:
         self._stopped = False
         self._look = CatalogLook()
         self._commit_micros = 0
+        self._opening_sequence: int | None = None
+        self._mark = None if name is None else NamedMark(self._location, name)
+        if self._mark:
+            if one_file or at or since:
+                raise YbxError(Code.USAGE, "a named reader takes a whole trail, and neither `at` nor `since`")
+            self._resume(self._mark)
+
+    def _resume(self, mark: NamedMark) -> None:
+        if self._start:
+            mark.reach_back(self._start)
+        elif (saved := mark.resume()).offset:
+            self._start, self._skipped = saved, 1
+        else:
+            self._opening_sequence = saved.sequence
+
+    def save(self, position: Position | str) -> None:
+        """Durably note that this named reader is done with every record up to and including `position`."""
+        if self._mark is None:
+            raise YbxError(Code.USAGE, "only a named reader can save", "give TrailReader a name=")
+        self._mark.save(Position.parse(position) if isinstance(position, str) else position)
 
     @property
     def reached(self) -> tuple[int, CatalogLook]:
@@ -115,6 +140,8 @@ class TrailReader:
             return origin.sequence
         if self._only_sequence is not None:
             return self._only_sequence
+        if self._opening_sequence is not None:
+            return self._opening_sequence
         first, *later = self._location.sequences() or [0]
         if self._since is None:
             return first
