@@ -1,6 +1,7 @@
 """The one way to make a file durable."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 PRIVATE_FILE = 0o600
@@ -20,6 +21,8 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    # Also for one that is there already: its maker may have been killed before this step.
+    with suppress(PermissionError):
         sync_folder(folder.parent)
 
 

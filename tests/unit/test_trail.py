@@ -183,6 +183,17 @@ def test_a_position_that_is_no_record_is_refused(prefix):
         assert code_of(lambda wrong=wrong: list(TrailReader(prefix, after=wrong))) == Code.POSITION_INVALID
 
 
+def test_a_reader_resumes_although_a_power_cut_took_the_mark_that_it_had_seen(prefix):
+    write_rows(prefix, 2)
+    *_, row, _ = TrailReader(prefix)
+    data = file_of(prefix).read_bytes()
+    file_of(prefix).write_bytes(data[: -fmt.MARK_BYTES])
+    batches = TrailReader(prefix, after=row.position, follow=True).batches()
+    assert next(batches) == []
+    with writing(prefix):
+        assert [record.op for record in next(batches)] == ["commit"]
+
+
 def test_unknown_records_are_skipped_only_where_their_kind_allows_it(prefix):
     with writing(prefix) as scribe:
         scribe.buffer.append(b"x from a later release")

@@ -1,5 +1,6 @@
 """Where a trail's files are."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,12 +34,12 @@ class TrailLocation:
 
     def sequences(self) -> list[int]:
         try:
-            parts = [split_file_path(path) for path in self.prefix.parent.iterdir()]
+            parts = [_FILE_NAME.fullmatch(name) for name in os.listdir(self.prefix.parent)]  # noqa: PTH208
         except FileNotFoundError:
             return []
         except OSError as error:
             raise YbxError(Code.LOCAL_FILE, f"cannot list {self.prefix.parent}: {error.strerror}") from error
-        return sorted(part[1] for part in parts if part and part[0] == self)
+        return sorted(int(part[2]) for part in parts if part and part[1] == self.prefix.name)
 
 
 def split_file_path(path: Path) -> tuple[TrailLocation, int] | None:

@@ -158,7 +158,7 @@ class TrailReader:
         while True:
             with TrailFile(self._location, sequence) as file:
                 start = origin.offset if origin else file.first_offset
-                if origin and not (_block_at(file, start) and _next_mark(file, start)[0]):
+                if origin and not _is_whole_from(file, start):
                     raise _not_in_trail(origin, file)
                 is_finished = yield from self._file_blocks(file, start)
             if not is_finished or self._only_sequence is not None:
@@ -216,6 +216,12 @@ def _next_mark(file: TrailFile, offset: int) -> tuple[int | None, int]:
             break
         offset = end
     return None, offset
+
+
+def _is_whole_from(file: TrailFile, offset: int) -> bool:
+    """It needs no mark: a power cut can take the last one away until the writer is back."""
+    ends = (not block or block.flags & fmt.ENDS_WHOLE for block, end in file.walk(offset) if end <= file.size)
+    return _block_at(file, offset) is not None and any(ends)
 
 
 def _blocks_between(file: TrailFile, offset: int, marked: int) -> Iterator[BlockHeader]:

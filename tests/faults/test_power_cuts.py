@@ -1,0 +1,33 @@
+import sys
+import traceback
+
+import pytest
+
+from tests.faults.power_cuts import run
+
+
+def test_the_trail_recovers_from_a_power_cut_at_every_step():
+    assert run(range(100), crash_points=1000) >= 1000
+
+
+@pytest.mark.parametrize(
+    ("callers", "seed", "complaint"),
+    [
+        (["_sync"], 0, "a confirmed transaction is lost"),
+        (["_roll_over"], 0, "YBX-5001"),
+        (["replace_file"], 0, "YBX-5001"),
+        (["replace_file", "sync_folder"], 0, "is lost|is gone"),
+        (["make_folder", "sync_folder"], 0, "is lost|is gone"),
+        (["_heal", "sync_folder"], 15, "is lost|is gone|YBX-5002"),
+        (["purge", "sync_folder"], 1, "YBX-5002|is lost|is purged"),
+    ],
+)
+def test_the_loss_of_an_fsync_is_noticed(callers, seed, complaint):
+    """The seed is only where the search starts."""
+
+    def is_sync_ignored():
+        stack = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+        return stack[2 : 2 + len(callers)] == callers[::-1]
+
+    with pytest.raises(AssertionError, match=complaint):
+        run(range(seed, seed + 100), crash_points=10_000, is_sync_ignored=is_sync_ignored)
