@@ -3,9 +3,11 @@
 A forked command has its own id, signals, streams and exit status, and runs from `__main__` like any other.
 """
 
+import atexit
 import gc
 import importlib
 import json
+import logging
 import os
 import pkgutil
 import runpy
@@ -23,18 +25,20 @@ from pathlib import Path
 PROJECT = Path(__file__).parents[2]
 FRESH = {"TEST_FRESH_PROCESSES": "1"}
 """The environment that asks for a new interpreter, as a test of memory or of imports must."""
+_READ_EARLY = ("PYTHON", "LANG", "LC_", "TZ", "TMPDIR")
 _NUMBER = struct.Struct("i")
 _one_request_at_a_time = threading.Lock()
 
 
 def start_module(module, arguments, *, stdin, stdout, stderr, env=None, cwd=None):
-    """Like `Popen` of `python -m`. With `env` it is a new interpreter, which reads some variables early."""
-    arguments = list(map(str, arguments))
-    if env or FRESH.items() <= os.environ.items() or sys.platform != "linux":
+    """Like `Popen` of `python -m`, with `env` added to the environment."""
+    arguments, environment = list(map(str, arguments)), os.environ | (env or {})
+    is_asked_for = FRESH.items() <= environment.items()
+    if is_asked_for or sys.platform != "linux" or any(name.startswith(_READ_EARLY) for name in env or ()):
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         command = [sys.executable, "-m", module, *arguments]
-        return subprocess.Popen(command, env=os.environ | (env or {}), cwd=cwd, **streams)
-    request = json.dumps([module, arguments, dict(os.environ), str(cwd or Path.cwd())]).encode()
+        return subprocess.Popen(command, env=environment, cwd=cwd, **streams)
+    request = json.dumps([module, arguments, environment, str(cwd or Path.cwd())]).encode()
     reports, their_end = socket.socketpair()
     with their_end, _one_request_at_a_time:
         descriptors = [file.fileno() for file in (stdin, stdout, stderr, their_end)]
@@ -125,7 +129,22 @@ def _run(module, arguments, environment, folder):
     os.environ.update(environment)
     os.chdir(folder)
     sys.argv[1:] = arguments
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    status = [1]
+    atexit.register(_leave, status)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        sys.exit(0)
+    except SystemExit as ending:
+        status[0] = ending.code or 0
+        raise
+
+
+def _leave(status):
+    """Taking the interpreter apart would copy every page that it shares."""
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(status[0] if isinstance(status[0], int) else 1)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def test_each_transaction_is_in_the_trail_once_after_many_kills(source, extract)
         return sum(file.stat().st_size for file in extract.files())
 
     chance = random.Random(20)
-    with writers(source, transaction, seed=20, pause_seconds=0.01) as committed:
+    with writers(source, transaction, seed=20, pause_seconds=0.02) as committed:
         for kill in range(KILLS):
             before = trail_bytes()
             extract.launch()

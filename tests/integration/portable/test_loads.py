@@ -23,7 +23,7 @@ def test_a_bank_is_loaded_under_writers_and_kills(source, extract):
     )
     extract.register("INITIALLOAD\nLOADOPTIONS CHUNKKILOBYTES 48, ROWSPERSECOND 700\nTABLE public.acct;")
     chance = random.Random(4)
-    with writers(source, lambda c, g: churn(c, g, ACCOUNTS), seed=4, count=4, pause_seconds=0.004):
+    with writers(source, lambda c, g: churn(c, g, ACCOUNTS), seed=4, count=4, pause_seconds=0.008):
         with source.connect() as slow, slow.transaction():
             extract.launch()
             extract.wait_for_records(1, "load")

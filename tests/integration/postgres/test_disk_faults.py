@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.processes import FRESH
 from tests.support.waiting import wait_for
 from yb_extract.source.slots import parse_lsn
 
@@ -25,8 +26,8 @@ def extract(postgres, pg_extract):
     return pg_extract.register()
 
 
-def start_on_faulty_disk(extract, faults):
-    return extract.start(program="tests.support.faulty_disk", env={"FAULTS": str(faults)})
+def start_on_faulty_disk(extract, faults, **env):
+    return extract.start(program="tests.support.faulty_disk", env={"FAULTS": str(faults), **env})
 
 
 def insert_rows(postgres):
@@ -142,7 +143,7 @@ def test_damage_in_confirmed_data_is_reported_and_never_cut(postgres, extract, e
 def test_status_updates_go_on_while_the_disk_stalls(postgres, extract, faults):
     database = postgres.value("SELECT current_database()")
     postgres.sql(f"ALTER DATABASE {database} SET wal_sender_timeout = '1500ms'")
-    start_on_faulty_disk(extract, faults)
+    start_on_faulty_disk(extract, faults, **FRESH)
     walsender = f"""SELECT pid, extract(epoch FROM reply_time)::float FROM pg_stat_replication
                     WHERE pid = {postgres.slots()[0]["active_pid"]}"""
     (faults / "stall").touch()

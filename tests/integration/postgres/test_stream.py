@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+from collections import Counter
 from urllib.parse import quote
 
 import pytest
@@ -52,7 +53,8 @@ def test_a_huge_transaction_takes_no_memory_and_does_not_hold_up_sigterm(postgre
     postgres.sql("DELETE FROM t")
     pg_extract.start(env=FRESH).wait_for_records(2, "commit")
     assert pg_extract.peak_megabytes() < 100
-    assert len(pg_extract.records("insert")) == len(pg_extract.records("delete")) == 200_000
+    counts = Counter(record.op for record in pg_extract.records())
+    assert counts["insert"] == counts["delete"] == 200_000
 
 
 def test_truncate_type_and_origin_messages(postgres, pg_extract):
