@@ -1,57 +1,58 @@
 """A trail record as one line of JSON, or of text for people."""
 
 import json
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
 
-import msgspec
-
+from yb_extract.formats.messages import Format, TableFormat, encode
+from yb_extract.formats.names import topic_name
+from yb_extract.formats.plain import plain_document
 from yb_extract.service.logs import printable
-from yb_extract.trail import Boundary, Change, Record
+from yb_extract.trail import Boundary, Change, Layout, Record
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.records import Row, format_lsn
 
-_TIME_FORMAT = "%Y-%m-%dT%H:%M:%S.%fZ"
-_encode = msgspec.json.Encoder().encode
 _UNICODE_LINE_BREAKS = ("\x85", "\u2028", "\u2029")
 
 
 def as_json(record: Record) -> bytes:
-    line = _encode(_document(record))
+    return _one_line(encode(plain_document(record)))
+
+
+def _one_line(line: bytes) -> bytes:
     if not line.isascii():  # valid in JSON as they are, but some readers split lines at them
         for character in _UNICODE_LINE_BREAKS:
             line = line.replace(character.encode(), b"\\u%04x" % ord(character))
     return line
 
 
-def _document(record: Record) -> dict[str, Any]:
-    document: dict[str, Any] = {"op": record.op, "pos": str(record.position)}
-    if isinstance(record, Boundary):
-        time = record.time.strftime(_TIME_FORMAT)
-        return document | {"lsn": format_lsn(record.commit_lsn), "xid": record.xid, "time": time}
-    layout = record.layout
-    document |= {"schema": layout.schema, "table": layout.table, "layout": layout.number}
-    if isinstance(record, Change):
-        return document | {"before": record.before, "after": record.after}
-    document["time"] = record.time.strftime(_TIME_FORMAT)
-    if record.op == "layout":
-        document["columns"] = [
-            {
-                "name": c.name,
-                "type": c.type_name,
-                "type_oid": c.type_oid,
-                "not_null": c.not_null,
-                "default": c.default,
-            }
-            for c in layout.columns
-        ]
-        document |= {
-            "key": layout.key,
-            "replica_identity": layout.replica_identity,
-            "changes": layout.changes,
-        }
-    elif record.reason:
-        document["reason"] = record.reason
-    return document
+class MessageLines:
+    """The values of the messages that Kafka would get. A gap has no message, so it goes to `warn`."""
+
+    def __init__(self, form: Format, prefix: str, warn: Callable[[str], None]) -> None:
+        self._form = form
+        self._prefix = prefix
+        self._warn = warn
+        self._tables: dict[tuple[str, str], TableFormat] = {}
+
+    def __call__(self, records: list[Record]) -> Iterator[bytes]:
+        self._form.set_clock(time.time_ns() // 1000)
+        for record in records:
+            if isinstance(record, Change):
+                messages = self._table(record.layout).messages(record)
+                yield from (_one_line(message.value) for message in messages if message.value)
+            elif isinstance(record, Boundary):
+                self._form.enter(record if record.op == "begin" else None)
+            elif record.op in ("truncate", "load_begin"):
+                yield _one_line(self._table(record.layout).cleared(record).value or b"")
+            elif record.op == "gap":
+                self._warn(printable(f"{record.layout.name} has a gap at {record.position}: {record.reason}"))
+
+    def _table(self, layout: Layout) -> TableFormat:
+        name = layout.schema, layout.table
+        if name not in self._tables or self._tables[name].layout is not layout:
+            self._tables[name] = TableFormat(self._form, layout, layout.key, topic_name(self._prefix, name))
+        return self._tables[name]
 
 
 def as_text(record: Record) -> bytes:

@@ -2,10 +2,11 @@
 
 import signal
 import sys
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,6 +23,9 @@ from yb_extract.cli.context import (
 from yb_extract.errors import EXIT_PROBLEM_FOUND, Code, YbxError
 from yb_extract.params.home import GROUP_NAME, Home
 
+if TYPE_CHECKING:
+    from yb_extract.trail import Record
+
 app = typer.Typer(help="Read and verify a trail.", no_args_is_help=True)
 Source = Annotated[
     str, typer.Argument(metavar="NAME|PATH", help="A group, a trail's path, or one trail file.")
@@ -31,6 +35,9 @@ Source = Annotated[
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+    DEBEZIUM = "debezium"
+    DEBEZIUM_SCHEMAS = "debezium-schemas"
+    GOLDENGATE = "goldengate"
 
 
 def _trail_path(home: Home, source: str) -> Path:
@@ -55,12 +62,25 @@ def _time(text: str) -> datetime:
         raise YbxError(Code.USAGE, f"{text!r} is not a time", "write it like 2026-03-04T11:21:44Z") from None
 
 
+def _renderer(output: Format, trail: Path) -> "Callable[[list[Record]], Iterable[bytes]]":
+    from yb_extract.cli import record_text
+    from yb_extract.formats.choice import choose_format, newest_header
+
+    if output in (Format.TEXT, Format.JSON):
+        render = record_text.as_json if output == Format.JSON else record_text.as_text
+        return lambda records: map(render, records)
+    header = newest_header(trail)
+    prefix = header.group.lower()
+    form = choose_format(output, prefix, header)
+    return record_text.MessageLines(form, prefix, lambda gap: print(f"warning: {gap}", file=sys.stderr))
+
+
 @app.command()
 def dump(
     context: typer.Context,
     source: Source,
     output: Annotated[
-        Format, typer.Option("--format", help="`json` prints one object a line.")
+        Format, typer.Option("--format", help="All but `text` print one JSON object a line.")
     ] = Format.TEXT,
     tables: Annotated[
         list[str] | None,
@@ -79,7 +99,6 @@ def dump(
     home: HomeOption = None,
 ) -> None:
     """Print a trail's records."""
-    from yb_extract.cli import record_text
     from yb_extract.trail import TrailReader
     from yb_extract.trail.selection import only_tables
 
@@ -93,11 +112,11 @@ def dump(
         batches = reader.batches()
         if patterns := [table_pattern(text) for text in tables or ()]:
             batches = only_tables(batches, lambda name: any(pattern.matches(name) for pattern in patterns))
-        render = record_text.as_json if as_json or output == Format.JSON else record_text.as_text
+        render = _renderer(Format.JSON if as_json else output, path)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
         try:
             for batch in batches:
-                sys.stdout.buffer.write(b"".join(render(record) + b"\n" for record in batch))
+                sys.stdout.buffer.write(b"".join(line + b"\n" for line in render(batch)))
                 sys.stdout.buffer.flush()
         except OSError as error:
             raise YbxError(Code.LOCAL_FILE, f"cannot write the output: {error.strerror}") from error

@@ -1,1 +1,1 @@
-"""Records as the JSON messages that other tools already consume."""
+"""Records as the JSON messages that other tools already consume, and as Python's own types."""

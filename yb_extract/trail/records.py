@@ -87,19 +87,28 @@ class Change:
     def after(self) -> Row | None:
         return (self._images or self._decode())[1]
 
-    def _decode(self) -> tuple[Row | None, Row | None]:
+    def in_column_order(self) -> tuple[list[Value] | None, list[Value] | None]:
+        """The two images as new lists, with `NOT_SENT` for a column that was not sent."""
+        after: list[Value] | None
         try:
             if self.op == "load":
-                self._images = None, dict(zip(self._names, decode_copy_line(self._encoded), strict=True))
+                before, after = None, list(decode_copy_line(self._encoded))
             else:
                 before, after = decode_images(self._encoded)
-                self._images = self._named(before), self._named(after)
+            count = len(self._names)
+            if (before is not None and len(before) != count) or (after is not None and len(after) != count):
+                raise ValueError(f"it does not have {count} columns")
         except (ValueError, IndexError, struct.error) as error:
             raise YbxError(
                 Code.TRAIL_DAMAGED,
                 f"the row at {self.position} does not fit layout {self.layout.number} "
                 f"of {self.layout.name}: {error}",
             ) from error
+        return before, after
+
+    def _decode(self) -> tuple[Row | None, Row | None]:
+        before, after = self.in_column_order()
+        self._images = self._named(before), self._named(after)
         return self._images
 
     def _named(self, values: Sequence[Value] | None) -> Row | None:

@@ -1,0 +1,113 @@
+"""The envelope of Debezium's PostgreSQL connector, as Kafka Connect's JsonConverter writes it."""
+
+from typing import Any
+
+from yb_extract import __version__
+from yb_extract.formats.column_types import ColumnType, debezium_type
+from yb_extract.formats.messages import LOAD_OPS, Envelope, Format, Op, encode
+from yb_extract.trail import Boundary, Column, Layout, Position
+
+_OPS = {"insert": b"c", "update": b"u", "delete": b"d", "load": b"r", "truncate": b"t", "load_begin": b"t"}
+_MESSAGE = (
+    b'%b"before":%b,"after":%b,"source":{%b,%b,"position":"%09d:%012d:%07d","unsent":%b},'
+    b'"transaction":null,"op":"%b",%b'
+)
+_TIMES = dict.fromkeys(("ts_ms", "ts_us", "ts_ns"), "int64")
+
+
+def _times(micros: int) -> bytes:
+    return b'"ts_ms":%d,"ts_us":%d,"ts_ns":%d' % (micros // 1000, micros, micros * 1000)
+
+
+class Debezium(Format):
+    def __init__(self, name: str, database: str, *, with_schemas: bool) -> None:
+        self._origin = {"version": __version__, "connector": "postgresql", "name": name, "db": database}
+        self._with_schemas = with_schemas
+        self._transaction = self._load = self._ending = b""
+        self.enter(None)
+
+    def enter(self, transaction: Boundary | None) -> None:
+        if transaction:
+            times, xid, lsn = _times(transaction.commit_micros), transaction.xid, transaction.commit_lsn
+            self._transaction = b'%b,"snapshot":"false","txId":%d,"lsn":%d' % (times, xid, lsn)
+        else:
+            self._transaction = _times(0) + b',"snapshot":"false","txId":null,"lsn":null'
+
+    def set_clock(self, unix_micros: int) -> None:
+        self._load = _times(unix_micros) + b',"snapshot":"incremental","txId":null,"lsn":null'
+        self._ending = _times(unix_micros) + (b"}}" if self._with_schemas else b"}")
+
+    def column_type(self, column: Column) -> ColumnType:
+        return debezium_type(column)
+
+    def key_frame(self, columns: list[Column], topic: str) -> tuple[bytes, bytes]:
+        if not self._with_schemas:
+            return b"", b""
+        schema = _struct(f"{topic}.Key", [_column(column, optional=False) for column in columns])
+        return b'{"schema":%b,"payload":' % encode(schema), b"}"
+
+    def envelope(self, layout: Layout, key: tuple[str, ...], topic: str) -> Envelope:
+        opening = b"{"
+        if self._with_schemas:
+            opening = b'{"schema":%b,"payload":{' % encode(_envelope_schema(layout, topic))
+        table = {"schema": layout.schema, "table": layout.table, "layout": layout.number}
+        source = encode(self._origin | table)[1:-1]
+
+        def message(
+            op: Op, at: Position, before: bytes | None, after: bytes | None, unsent: list[str] | None
+        ) -> bytes:
+            return _MESSAGE % (
+                opening,
+                before or b"null",
+                after or b"null",
+                source,
+                self._load if op in LOAD_OPS else self._transaction,
+                at.sequence,
+                at.offset,
+                at.index,
+                encode(unsent) if unsent else b"null",
+                _OPS[op],
+                self._ending,
+            )
+
+        return message
+
+
+def _column(column: Column, *, optional: bool) -> dict[str, Any]:
+    return {**debezium_type(column).schema, "optional": optional, "field": column.name}
+
+
+def _fields(types: dict[str, str], *, optional: bool) -> list[dict[str, Any]]:
+    return [{"type": kind, "optional": optional, "field": name} for name, kind in types.items()]
+
+
+def _struct(name: str, fields: list[dict[str, Any]], **more: object) -> dict[str, Any]:
+    return {"type": "struct", "fields": fields, "optional": False, "name": name, **more}
+
+
+def _envelope_schema(layout: Layout, topic: str) -> dict[str, Any]:
+    # Only a key is sure to be sent. Defaults are left out, because JsonConverter puts them in a NULL's place.
+    row = [_column(column, optional=column.name not in layout.key) for column in layout.columns]
+    texts = ("version", "connector", "name", "db", "schema", "table", "position")
+    source = [
+        *_fields(dict.fromkeys(texts, "string") | {"layout": "int32", "ts_ms": "int64"}, optional=False),
+        *_fields({"ts_us": "int64", "ts_ns": "int64", "snapshot": "string"}, optional=True),
+        *_fields({"txId": "int64", "lsn": "int64"}, optional=True),
+        {
+            "type": "array",
+            "items": {"type": "string", "optional": False},
+            "optional": True,
+            "field": "unsent",
+        },
+    ]
+    block = _fields(
+        {"id": "string", "total_order": "int64", "data_collection_order": "int64"}, optional=False
+    )
+    fields = [
+        *(_struct(f"{topic}.Value", row, optional=True, field=image) for image in ("before", "after")),
+        _struct("io.debezium.connector.postgresql.Source", source, version=1, field="source"),
+        _struct("event.block", block, optional=True, version=1, field="transaction"),
+        *_fields({"op": "string"}, optional=False),
+        *_fields(_TIMES, optional=True),
+    ]
+    return _struct(f"{topic}.Envelope", fields, version=2)

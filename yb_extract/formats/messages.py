@@ -1,0 +1,139 @@
+"""What the formats share: keys, key changes, tombstones and unsent values. No I/O.
+
+Whatever depends only on the layout or the transaction is encoded once, and not for each row.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.formats.column_types import ColumnType
+from yb_extract.trail import Boundary, Change, Column, Layout, Position, TableEvent
+from yb_extract.trail.layout import display_name
+from yb_extract.trail.tuples import NOT_SENT
+
+encode = msgspec.json.Encoder().encode
+Op = Literal["insert", "update", "delete", "load", "truncate", "load_begin"]
+Headers = list[tuple[str, str | bytes | None]]
+Envelope = Callable[[Op, Position, bytes | None, bytes | None, list[str] | None], bytes]
+"""From the operation, its position, the two images, and the columns that `after` lacks, to a message."""
+LOAD_OPS = ("load", "load_begin")
+"""They belong to no transaction, even where they stand inside one."""
+_Image = list[Any]
+TRUNCATE_KEY = Column("__truncate", 16, -1, "boolean")
+
+
+class Message(Struct, gc=False):
+    key: bytes | None
+    value: bytes | None
+    """None in a tombstone."""
+    headers: Headers | None = None
+    is_partial: bool = False
+    """It makes sense only together with earlier messages, which therefore must not be compacted away."""
+
+
+class Format(ABC):
+    """It is told of each transaction, and its tables' messages carry what it was last told."""
+
+    @abstractmethod
+    def enter(self, transaction: Boundary | None) -> None: ...
+
+    @abstractmethod
+    def set_clock(self, unix_micros: int) -> None: ...
+
+    @abstractmethod
+    def column_type(self, column: Column) -> ColumnType: ...
+
+    @abstractmethod
+    def envelope(self, layout: Layout, key: tuple[str, ...], topic: str) -> Envelope: ...
+
+    def key_frame(self, columns: list[Column], topic: str) -> tuple[bytes, bytes]:
+        """What stands before and behind a key's own JSON."""
+        return b"", b""
+
+
+class TableFormat:
+    def __init__(self, form: Format, layout: Layout, key: tuple[str, ...], topic: str) -> None:
+        self.layout = layout
+        self._names = layout.column_names
+        self._key_names = key
+        self._key_places = [self._names.index(name) for name in key]
+        self._types = [form.column_type(column) for column in layout.columns]
+        self._converters = [(place, kind.convert) for place, kind in enumerate(self._types) if kind.convert]
+        self._envelope = form.envelope(layout, key, topic)
+        self._key_frame = form.key_frame([layout.columns[place] for place in self._key_places], topic)
+        self._truncate_key = encode({TRUNCATE_KEY.name: True}).join(form.key_frame([TRUNCATE_KEY], topic))
+
+    def cleared(self, event: TableEvent) -> Message:
+        """For a truncate or the start of a load. Its key is no row's, so compaction keeps the last one."""
+        op: Op = "truncate" if event.op == "truncate" else "load_begin"
+        return Message(self._truncate_key, self._envelope(op, event.position, None, None, None))
+
+    def messages(self, change: Change) -> tuple[Message, ...]:
+        before, after = change.in_column_order()
+        try:
+            if before is not None:
+                return self._with_before(change, self._typed(before), after and self._typed(after))
+            return (self._write(change, change.op, None, self._typed(after or [])),)
+        except (ValueError, IndexError) as error:
+            message = f"a value of {self.layout.name} at {change.position} does not fit its type"
+            raise YbxError(Code.TRAIL_DAMAGED, message, "read the row with `--format json`") from error
+
+    def _typed(self, image: _Image) -> _Image:
+        for place, convert in self._converters:
+            if text := image[place]:  # NULL and NOT_SENT are false, and no converted type has an empty text
+                image[place] = convert(text)
+        return image
+
+    def _with_before(self, change: Change, before: _Image, after: _Image | None) -> tuple[Message, ...]:
+        old_key = self._key(change, before)
+        old_row = encode({n: v for n, v in zip(self._names, before, strict=True) if v is not NOT_SENT})
+        if after is None:
+            return self._delete(change, old_key, old_row)
+        after = [old if new is NOT_SENT else new for old, new in zip(before, after, strict=True)]
+        new_key = self._key(change, after)
+        if new_key == old_key:
+            return (self._write(change, "update", old_row, after),)
+        inserted = self._write(change, "insert", None, after)
+        inserted.headers = [("__debezium.oldkey", old_key)]
+        return *self._delete(change, old_key, old_row, [("__debezium.newkey", new_key)]), inserted
+
+    def _delete(
+        self, change: Change, key: bytes | None, old_row: bytes, headers: Headers | None = None
+    ) -> tuple[Message, ...]:
+        deleted = Message(key, self._envelope("delete", change.position, old_row, None, None), headers)
+        return (deleted, Message(key, None, headers)) if key else (deleted,)
+
+    def _write(self, change: Change, op: Op, old_row: bytes | None, after: _Image) -> Message:
+        row, unsent = dict(zip(self._names, after, strict=False)), None
+        try:
+            new_row = encode(row)
+        except TypeError:  # at NOT_SENT; this is cheaper than looking for it in every row
+            unsent = [name for name, value in row.items() if value is NOT_SENT]
+            new_row = encode(
+                {
+                    name: kind.placeholder if value is NOT_SENT else value
+                    for (name, value), kind in zip(row.items(), self._types, strict=True)
+                    if value is not NOT_SENT or kind.placeholder
+                }
+            )
+        value = self._envelope(op, change.position, old_row, new_row, unsent)
+        return Message(self._key(change, after), value, None, unsent is not None)
+
+    def _key(self, change: Change, image: _Image) -> bytes | None:
+        if not self._key_places:
+            return None
+        key = {self._names[place]: image[place] for place in self._key_places}
+        try:
+            return encode(key).join(self._key_frame)
+        except TypeError:
+            raise YbxError(
+                Code.TARGET_TABLE_UNSUITABLE,
+                f"the {change.op} of {self.layout.name} at {change.position} lacks a part of the key "
+                f"({', '.join(map(display_name, self._key_names))})",
+                "key the table's messages on columns that the source always sends",
+            ) from None

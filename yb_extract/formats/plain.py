@@ -1,0 +1,39 @@
+"""Our own JSON: one object for each record, with the server's text for values."""
+
+from typing import Any
+
+from yb_extract.trail import Boundary, Change, Record
+from yb_extract.trail.records import format_lsn
+
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%S.%fZ"
+
+
+def plain_document(record: Record) -> dict[str, Any]:
+    document: dict[str, Any] = {"op": record.op, "pos": str(record.position)}
+    if isinstance(record, Boundary):
+        time = record.time.strftime(_TIME_FORMAT)
+        return document | {"lsn": format_lsn(record.commit_lsn), "xid": record.xid, "time": time}
+    layout = record.layout
+    document |= {"schema": layout.schema, "table": layout.table, "layout": layout.number}
+    if isinstance(record, Change):
+        return document | {"before": record.before, "after": record.after}
+    document["time"] = record.time.strftime(_TIME_FORMAT)
+    if record.op == "layout":
+        document["columns"] = [
+            {
+                "name": c.name,
+                "type": c.type_name,
+                "type_oid": c.type_oid,
+                "not_null": c.not_null,
+                "default": c.default,
+            }
+            for c in layout.columns
+        ]
+        document |= {
+            "key": layout.key,
+            "replica_identity": layout.replica_identity,
+            "changes": layout.changes,
+        }
+    elif record.reason:
+        document["reason"] = record.reason
+    return document
