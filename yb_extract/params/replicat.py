@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, InstanceOf, SecretStr, field_validator
+from pydantic import Field, InstanceOf, SecretStr, ValidationInfo, field_validator
 
 from yb_extract.params import common
 from yb_extract.params.common import GroupSettings, libpq_options
@@ -15,6 +15,9 @@ from yb_extract.params.mapping import MapRule, TableMap
 from yb_extract.params.names import TablePattern, identifier
 
 KAFKA_SCHEME = "kafka://"
+_BROKER = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}"
+_KAFKA_URL = re.compile(rf"{KAFKA_SCHEME}{_BROKER}(?:,{_BROKER})*/?")
+_ONLY_FOR_KAFKA = ("kafka_properties", "message_format", "topic_prefix", "topic_partitions", "topic_replicas")
 Permission = Literal["DROPCOLUMN", "DROPTABLE", "REPLACEROWS"]
 
 
@@ -27,13 +30,39 @@ class ReplicatSettings(GroupSettings):
     allowed: tuple[Permission, ...] = ()
     error_responses: tuple[tuple[str, Literal["DISCARD", "ABEND"]], ...] = ()
     discard_file: Path | None = None
+    kafka_properties: Path | None = None
+    message_format: Literal["debezium", "debezium-schemas", "goldengate"] | None = None
+    topic_prefix: str | None = None
+    topic_partitions: int | None = Field(default=None, ge=1, le=100_000)
+    topic_replicas: int | None = Field(default=None, ge=1, le=100)
+    keep_compaction: bool = False
 
     @field_validator("targetdb")
     @classmethod
     def _is_understood(cls, targetdb: SecretStr) -> SecretStr:
         if not targetdb.get_secret_value().startswith(KAFKA_SCHEME):
             libpq_options(targetdb.get_secret_value())
+        elif not _KAFKA_URL.fullmatch(targetdb.get_secret_value()):
+            raise ValueError("expected kafka://host:port,host:port; a login goes in USERID and PASSWORD")
         return targetdb
+
+    @field_validator("topic_prefix")
+    @classmethod
+    def _is_legal_in_a_topic(cls, prefix: str | None) -> str | None:
+        if prefix is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", prefix):
+            raise ValueError("a topic prefix is a letter or digit, and up to 99 more or . _ -")
+        return prefix
+
+    @field_validator(*_ONLY_FOR_KAFKA, "keep_compaction", "error_responses")
+    @classmethod
+    def _suits_the_target(cls, value: object, info: ValidationInfo) -> object:
+        if value and "targetdb" in info.data:
+            is_kafka = info.data["targetdb"].get_secret_value().startswith(KAFKA_SCHEME)
+            if is_kafka and info.field_name == "error_responses":
+                raise ValueError("REPERROR is for a database; whatever Kafka refuses stops the Replicat")
+            if not is_kafka and info.field_name != "error_responses":
+                raise ValueError("this setting is for Kafka, and TARGETDB is a database")
+        return value
 
     @property
     def is_kafka(self) -> bool:
@@ -58,6 +87,7 @@ READERS.plain("TARGETTIMEOUT", "timeout_seconds", Cursor.seconds)
 READERS.plain("GROUPTRANSOPS", "group_rows", lambda cursor: cursor.integer("a number of rows"))
 READERS.plain("HANDLECOLLISIONS", "handle_collisions", lambda _: True)
 READERS.plain("NOHANDLECOLLISIONS", "handle_collisions", lambda _: False)
+READERS.plain("TOPICPREFIX", "topic_prefix", lambda cursor: cursor.value("the start of every topic's name"))
 
 
 @READERS.keyword("TARGETDB")
@@ -107,6 +137,7 @@ def _reperror(cursor: Cursor, draft: Draft) -> None:
         fix = "write REPERROR (DEFAULT, DISCARD), or name a SQLSTATE, as in REPERROR (23505, ABEND)"
         raise cursor.mistake("expected DEFAULT or a SQLSTATE, and then DISCARD or ABEND", fix)
     draft.add("error_responses", (error, response[0]))
+    draft.lines["error_responses"] = cursor.line
 
 
 @READERS.keyword("DISCARDFILE")
@@ -114,3 +145,28 @@ def _discardfile(cursor: Cursor, draft: Draft) -> None:
     draft.set(cursor, "discard_file", draft.home / cursor.value("a file's path"))
     if not cursor.at_end():
         cursor.option("APPEND")
+
+
+@READERS.keyword("KAFKAPROPERTIES")
+def _kafkaproperties(cursor: Cursor, draft: Draft) -> None:
+    draft.set(cursor, "kafka_properties", draft.home / cursor.value("a file's path"))
+
+
+@READERS.keyword("FORMAT")
+def _format(cursor: Cursor, draft: Draft) -> None:
+    words = [cursor.option("DEBEZIUM", "GOLDENGATE")]
+    if words == ["DEBEZIUM"] and not cursor.at_end():
+        words.append(cursor.option("SCHEMAS"))
+    draft.set(cursor, "message_format", "-".join(words).lower())
+
+
+@READERS.keyword("TOPICOPTIONS")
+def _topicoptions(cursor: Cursor, draft: Draft) -> None:
+    while True:
+        option = cursor.option("PARTITIONS", "REPLICAS", "KEEPCOMPACTION")
+        if option == "KEEPCOMPACTION":
+            draft.set(cursor, "keep_compaction", True)
+        else:
+            draft.set(cursor, f"topic_{option.lower()}", cursor.integer(f"a value after {option}"))
+        if cursor.at_end():
+            return

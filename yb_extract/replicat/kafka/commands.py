@@ -1,0 +1,64 @@
+"""`check` and `unregister` for a Replicat that delivers to Kafka."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from yb_extract.errors import Code, Problems, YbxError
+from yb_extract.errors.findings import Finding, error, warning
+from yb_extract.formats.messages import Message
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.kafka import position
+from yb_extract.replicat.kafka.config import KafkaConfig
+from yb_extract.replicat.kafka.link import Link
+from yb_extract.replicat.kafka.sender import Sender
+from yb_extract.replicat.kafka.topics import Topics
+
+T = TypeVar("T")
+
+
+async def _with_link(replicat: Replicat, work: Callable[[Link], T]) -> T:
+    link = Link(KafkaConfig.load(replicat.settings))
+    try:
+        return await asyncio.to_thread(work, link)
+    finally:
+        link.is_closing.set()
+
+
+async def check(replicat: Replicat) -> list[Finding]:
+    """Changes nothing, and so does not try the transactional id: that would fence off a running Replicat."""
+    try:
+        return await _with_link(replicat, lambda link: list(_findings(link)))
+    except YbxError as failure:
+        problems = failure.errors if isinstance(failure, Problems) else [failure]
+        return [Finding("error", problem, stops=True) for problem in problems]
+
+
+def _findings(link: Link) -> Iterator[Finding]:
+    config = link.config
+    Sender(link)  # the library judges the properties
+    topics = Topics(link)
+    if (replicas := config.settings.topic_replicas or 0) > topics.broker_count:
+        message = f"TOPICOPTIONS asks for {replicas} replicas, and the brokers number {topics.broker_count}"
+        yield error(Code.BROKER_REFUSED, message, "lower REPLICAS, or bring the missing brokers back")
+    if config.position_topic in topics:
+        position.require_lasting(topics, config.position_topic)
+    if config.schema_topic in topics and topics.cleanup_policy(config.schema_topic) != {"compact"}:
+        message = f"topic {config.schema_topic} lets layouts expire that a consumer may still need"
+        yield warning(Code.TARGET_CAVEAT, message, "set its cleanup.policy to compact")
+
+
+async def forget(replicat: Replicat) -> None:
+    """The next start sends the whole trail. The topics stay, with all their messages."""
+    await _with_link(replicat, _forget)
+
+
+def _forget(link: Link) -> None:
+    if link.config.position_topic not in Topics(link):
+        return
+    sender = Sender(link)
+    sender.fence()
+    with sender.in_transaction():
+        # Not a tombstone: compaction would leave a topic that looks as if its position had been deleted.
+        sender.send(link.config.position_topic, Message(position.KEY, b"null"), 0)
+    sender.commit()

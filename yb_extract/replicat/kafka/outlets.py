@@ -1,0 +1,107 @@
+"""Each mapped table's topic, and what may be done to its messages there."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.formats.messages import Format, TableFormat
+from yb_extract.params.names import Name
+from yb_extract.params.replicat import ReplicatSettings
+from yb_extract.replicat.kafka.sender import BY_KEY, Sender
+from yb_extract.replicat.kafka.topics import COMPACTED, KEPT_WHOLE, Topics
+from yb_extract.trail import Layout
+from yb_extract.trail.layout import display_name
+
+log = logging.getLogger(__name__)
+_FULL, _CHANGE = "f", "c"
+
+
+@dataclass(slots=True)
+class Outlet:
+    topic: str
+    key_columns: tuple[str, ...]
+    format: TableFormat | None = None
+    """Made when the layout's first message is due."""
+    partition: int = BY_KEY
+    takes_partial_rows: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+    """In the open transaction."""
+
+
+def message_key(layout: Layout, key_columns: tuple[str, ...]) -> tuple[str, ...]:
+    """A key is of use only if the source sends its old value with every update and delete."""
+    sent = layout.column_names if layout.replica_identity == _FULL else layout.key
+    if lacking := [name for name in key_columns if name not in sent]:
+        raise YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"KEYCOLS names {display_name(lacking[0])}, which a delete from {layout.name} does not have",
+            "name columns of the table's key, or of a table with REPLICA IDENTITY FULL",
+        )
+    return key_columns or layout.key
+
+
+class Outlets:
+    def __init__(self, settings: ReplicatSettings, topics: Topics, sender: Sender, form: Format) -> None:
+        self._settings = settings
+        self._table_map = settings.table_map()
+        self._topics = topics
+        self._sender = sender
+        self._form = form
+        self._owners: dict[str, Name] = {}
+        self.by_name: dict[Name, Outlet | None] = {}
+        """None for a table that is not mapped."""
+        self.warnings: dict[tuple[str, str], YbxError] = {}
+
+    def find(self, layout: Layout, *, is_announced: bool = False) -> Outlet | None:
+        """Creates the topic if need be. `is_announced` says that no earlier row is missing from a new one."""
+        name = layout.schema, layout.table
+        if name in self.by_name:
+            return self.by_name[name]
+        if not (route := self._table_map.route(name)):
+            return self.by_name.setdefault(name, None)
+        outlet = Outlet(self._topics.name_for(route.target), route.key_columns)
+        if (owner := self._owners.setdefault(outlet.topic, name)) != name:
+            raise YbxError(
+                Code.TARGET_TABLE_UNSUITABLE,
+                f"{display_name(*owner)} and {layout.name} are both mapped to topic {outlet.topic}",
+                "give each table a TARGET of its own",
+            )
+        if outlet.topic not in self._topics:
+            self._create(outlet, layout)
+            if not is_announced:
+                message = f"topic {outlet.topic} is new, and lacks the earlier rows of {layout.name}"
+                self.warn(outlet, "incomplete", message, f"`yb-extract reload` {layout.name} at the Extract")
+        self._sender.prepare(outlet.topic)
+        return self.by_name.setdefault(name, outlet)
+
+    def _create(self, outlet: Outlet, layout: Layout) -> None:
+        has_key = bool(outlet.key_columns or layout.key)
+        is_compacted = has_key and (layout.replica_identity != _CHANGE or self._settings.keep_compaction)
+        self._topics.create(outlet.topic, COMPACTED if is_compacted else KEPT_WHOLE, None if has_key else 1)
+
+    def format_for(self, outlet: Outlet, layout: Layout) -> TableFormat:
+        if outlet.format is None or outlet.format.layout is not layout:
+            key = message_key(layout, outlet.key_columns)
+            outlet.format = TableFormat(self._form, layout, key, outlet.topic)
+            outlet.partition = BY_KEY if key else 0  # without a key, only one partition keeps the order
+            if not key:
+                self._end_compaction(outlet, f"{layout.name} has no key", "give the table a key")
+        return outlet.format
+
+    def admit_partial_rows(self, outlet: Outlet, layout: Layout) -> None:
+        """Compaction would keep the partial row, and drop the message that has its other values."""
+        if not self._settings.keep_compaction:
+            identity = "DEFAULT" if layout.replica_identity == _CHANGE else "FULL"
+            why = f"an update of {layout.name} lacks values that only earlier messages have"
+            self._end_compaction(outlet, why, f"give the table REPLICA IDENTITY {identity}")
+        outlet.takes_partial_rows = True
+
+    def _end_compaction(self, outlet: Outlet, why: str, fix: str) -> None:
+        if self._topics.end_compaction(outlet.topic):
+            message = f"topic {outlet.topic} is no longer compacted, since {why}"
+            self.warn(outlet, "compaction", message, f"{fix}, reload it, and turn compaction on again")
+
+    def warn(self, outlet: Outlet, kind: str, message: str, fix: str) -> None:
+        self.warnings[outlet.topic, kind] = YbxError(Code.TARGET_CAVEAT, message, fix)
+        log.warning("%s", self.warnings[outlet.topic, kind])

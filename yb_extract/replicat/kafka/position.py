@@ -1,0 +1,77 @@
+"""Where a Replicat has got to, as the last committed message of a compacted topic of its own.
+
+A consumer group's offset would be simpler to keep, but it expires after a week of silence.
+"""
+
+from contextlib import closing
+
+import msgspec
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+from msgspec import Struct
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.kafka.link import TURN_SECONDS, Link
+from yb_extract.replicat.kafka.topics import COMPACTED, Topics
+
+# Only closed segments are compacted, so they are kept small.
+TOPIC_CONFIG = COMPACTED | {"segment.bytes": str(16 << 20), "unclean.leader.election.enable": "false"}
+KEY = b"position"
+_FIRST_LOOK_BACK = 16
+_START_OVER = "`yb-extract unregister NAME` forgets the position, so that the whole trail is sent again"
+
+
+class Saved(Struct, frozen=True):
+    trail_id: str
+    position: str
+    format: str
+    not_live: list[tuple[str, str, str, str]] = []
+    """Schema, table, state and reason."""
+
+
+def require_lasting(topics: Topics, name: str) -> None:
+    if topics.cleanup_policy(name) != {"compact"}:
+        raise YbxError(
+            Code.BROKER_REFUSED,
+            f"topic {name} holds the Replicat's position, and its cleanup.policy would let that expire",
+            "set its cleanup.policy to compact",
+        )
+
+
+def read_saved(link: Link, topics: Topics) -> Saved | None:
+    """Final only once earlier copies are fenced off, since one of them may still commit."""
+    name, doing = link.config.position_topic, "read the position"
+    offsets = topics.extent(name)
+    value, start, look_back = None, offsets.stop, _FIRST_LOOK_BACK
+    with closing(link.client(Consumer, link.config.consumer())) as consumer, link.trying(doing):
+        while value is None and start > offsets.start:
+            start, look_back = max(offsets.start, offsets.stop - look_back), look_back * _FIRST_LOOK_BACK
+            value = _last_committed(link, consumer, range(start, offsets.stop))
+    if value is None and offsets.start > 0:
+        raise YbxError(Code.POSITION_INVALID, f"the position in topic {name} was deleted", _START_OVER)
+    try:
+        saved: Saved | None = msgspec.json.decode(b"null" if value is None else value, type=Saved | None)
+    except ValueError:
+        raise YbxError(Code.POSITION_INVALID, f"topic {name} ends in no position", _START_OVER) from None
+    if saved and saved.format != link.config.message_format:
+        raise YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"the topics were written in the format {saved.format}, and FORMAT now names another",
+            "put FORMAT back, or write new topics under another TOPICPREFIX",
+        )
+    return saved
+
+
+def _last_committed(link: Link, consumer: Consumer, offsets: range) -> bytes | None:
+    """A consumer is told of an "end" at the first open transaction; only the real one counts."""
+    consumer.assign([TopicPartition(link.config.position_topic, 0, offsets.start)])
+    value = None
+    for _ in link.turns("read the position", lambda _: None):
+        if (message := consumer.poll(TURN_SECONDS)) is None:
+            continue
+        if (error := message.error()) is None:
+            value = (message.value() or b"") if message.key() == KEY else value
+        elif error.code() != KafkaError._PARTITION_EOF:
+            raise KafkaException(error)
+        elif (message.offset() or 0) >= offsets.stop:
+            break
+    return value

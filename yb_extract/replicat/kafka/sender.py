@@ -1,0 +1,125 @@
+"""The transactional producer. Its queue is capped in bytes, and only a commit says that anything arrived."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka import Message as Report
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.formats.messages import Message
+from yb_extract.replicat.kafka import faults
+from yb_extract.replicat.kafka.link import TURN_SECONDS, Link
+
+BY_KEY = -1
+_ABORT_SECONDS = 2
+
+
+def _note_refusal(refusals: list[tuple[KafkaError, str]], error: KafkaError, report: Report) -> None:
+    is_consequence = error.code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
+    if not refusals and not is_consequence:
+        refusals.append((error, f"send to topic {report.topic()}"))
+
+
+class Sender:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._began_at: float | None = None
+        self._longest_seconds = link.config.transaction_seconds
+        self._refusals: list[tuple[KafkaError, str]] = []
+        # A method as the callback would keep the producer, and its connections, alive in a cycle.
+        reports = {"on_delivery": partial(_note_refusal, self._refusals)}
+        self._producer = link.client(Producer, link.config.producer() | reports)
+
+    def fence(self) -> None:
+        """On return, no earlier copy can commit, and its last transaction is settled either way."""
+        with self._explaining(doing := "take over the transactional id"):
+            self._link.insist(doing, self._producer.init_transactions, self._producer.poll)
+
+    def prepare(self, topic: str) -> None:
+        """Left alone, the producer can take a second to look a topic up."""
+        with self._explaining(doing := f"look up topic {topic}"):
+            self._link.insist(doing, lambda s: self._producer.list_topics(topic, s), self._producer.poll)
+
+    @contextmanager
+    def in_transaction(self) -> Iterator[None]:
+        with self._explaining("send the transaction"):
+            if self._began_at is None:
+                self._producer.begin_transaction()
+                self._began_at = time.monotonic()
+            yield
+            self._producer.poll(0)
+        if self._refusals:
+            raise self._problem(*self._refusals[0])
+        if self._is_overdue():
+            raise faults.outlasted(self._longest_seconds)
+
+    def send(self, topic: str, message: Message, partition: int = BY_KEY) -> None:
+        try:
+            if message.headers:
+                self._producer.produce(topic, message.value, message.key, partition, headers=message.headers)
+            else:
+                self._producer.produce(topic, message.value, message.key, partition)
+        except BufferError:
+            if not len(self._producer):
+                raise self._problem(KafkaError(KafkaError._QUEUE_FULL), f"send to topic {topic}") from None
+            self._drain(len(self._producer) // 2)
+            self.send(topic, message, partition)
+        except KafkaException as error:
+            raise self._explain(error, f"send to topic {topic}") from None
+
+    def commit(self) -> None:
+        with self._explaining(doing := "commit the transaction"):
+            self._drain(0)
+            self._link.insist(doing, self._producer.commit_transaction, self._producer.poll)
+        self._began_at = None
+
+    def rest(self) -> None:
+        with self._explaining("stay connected"):
+            self._producer.poll(0)
+
+    def abandon(self) -> None:
+        """The next start would do the same, but consumers wait until it is done."""
+        with suppress(KafkaException):
+            if self._began_at is not None:
+                self._producer.purge(blocking=False)
+                self._producer.abort_transaction(_ABORT_SECONDS)
+
+    def _drain(self, down_to: int) -> None:
+        """Each acknowledgement starts the clock again, so a slow link is not taken for a dead one."""
+        wait = self._producer.poll if down_to else self._producer.flush
+        while (queued := len(self._producer)) > down_to:
+            for _ in self._link.turns("have messages acknowledged", self._producer.poll):
+                wait(TURN_SECONDS)
+                if len(self._producer) < queued:
+                    break
+
+    def _is_overdue(self) -> bool:
+        return self._began_at is not None and time.monotonic() - self._began_at >= self._longest_seconds
+
+    @contextmanager
+    def _explaining(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            raise self._explain(error, doing) from None
+
+    def _explain(self, error: KafkaException, doing: str) -> YbxError:
+        """Once a message is refused, every call fails with "wrong state". The reports have the cause."""
+        cause = error.args[0]
+        try:
+            self._producer.flush(TURN_SECONDS)
+        except KafkaException as fatal:
+            cause = fatal.args[0]
+        if self._refusals and cause.code() not in faults.FENCED:
+            return self._problem(*self._refusals[0])
+        return self._problem(cause, doing)
+
+    def _problem(self, error: KafkaError, doing: str) -> YbxError:
+        problem = self._link.problem(error, doing)
+        # The broker ends an overdue transaction by fencing its producer.
+        if problem.code == Code.OTHER_REPLICAT and self._is_overdue():
+            return faults.outlasted(self._longest_seconds)
+        return problem
