@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from yb_extract import __version__
-from yb_extract.cli import purge, repair, running, schema, setup, tables, trail
+from yb_extract.cli import purge, repair, running, schema, setup, systemd, tables, trail, watching
 from yb_extract.cli.context import HomeOption, Json, print_json, reporting_errors
 
 app = typer.Typer(
@@ -41,10 +41,13 @@ for command in (
     setup.unregister,
     running.start,
     running.stop,
-    running.info,
+    watching.info,
+    watching.stats,
+    watching.lag,
     running.reload,
     repair.recover,
     repair.alter,
+    systemd.systemd,
 ):
     app.command()(command)
 app.add_typer(tables.app, name="table")

@@ -15,7 +15,16 @@ from yb_extract.params.home import Home
 from yb_extract.params.names import TablePattern
 from yb_extract.service.logs import printable
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The group, as in params/NAME.prm.")]
+
+def complete_group(ctx: typer.Context, incomplete: str) -> list[str]:
+    groups = home_of(ctx, ctx.params.get("home")).groups()
+    return [incomplete + group[len(incomplete) :] for group in groups if group.startswith(incomplete.upper())]
+
+
+Name = Annotated[
+    str,
+    typer.Argument(metavar="NAME", help="The group, as in params/NAME.prm.", autocompletion=complete_group),
+]
 HomeOption = Annotated[
     Path | None,
     typer.Option(

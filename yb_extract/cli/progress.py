@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from yb_extract.cli.status_text import clock_time, table_name
+from yb_extract.cli.status_text import table_name
 from yb_extract.service.logs import printable
 from yb_extract.service.status import Status
+from yb_extract.service.words import clock_time
 
 _MOST_BARS = 10
 

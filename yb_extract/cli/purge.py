@@ -11,6 +11,7 @@ from yb_extract.cli.context import (
     Json,
     TerminalDialogue,
     Yes,
+    complete_group,
     home_of,
     print_json,
     reporting_errors,
@@ -22,7 +23,12 @@ if TYPE_CHECKING:
     from yb_extract.trail.location import TrailLocation
     from yb_extract.trail.purge import Plan
 
-Group = Annotated[str, typer.Argument(metavar="NAME", help="A group that writes or reads the trail.")]
+Group = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME", help="A group that writes or reads the trail.", autocompletion=complete_group
+    ),
+]
 
 
 def purge(
@@ -98,7 +104,7 @@ def release(
 
 
 def _amount(plan: "Plan") -> str:
-    from yb_extract.cli.status_text import size
+    from yb_extract.service.words import size
 
     return f"{len(plan.free)} of {len(plan.files)} files, {size(sum(f.size_bytes for f in plan.free))}"
 

@@ -1,12 +1,17 @@
-"""`start`, `stop`, `info` and `reload`."""
+"""`start`, `stop` and `reload`."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from yb_extract.cli.context import HomeOption, Json, Name, Tables, home_of, print_json, reporting_errors, say
+from yb_extract.errors import Problems, YbxError
+from yb_extract.service.logs import LogFormat, log_to_standard_error, usual_format
 
 
 def start(
@@ -21,19 +26,27 @@ def start(
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Displace a run on another machine that claims the slot.")
     ] = False,
+    log_format: Annotated[
+        LogFormat | None,
+        typer.Option(envvar="YB_EXTRACT_LOG_FORMAT", help="Default: `journal` under systemd, else `text`."),
+    ] = None,
     home: HomeOption = None,
 ) -> None:
     """Run an Extract or a Replicat in the foreground."""
     import asyncio
+    import faulthandler
 
     from yb_extract.cli.progress import load_bars
+    from yb_extract.operations.attendant import GroupAttendant
     from yb_extract.params.parser import program_of
     from yb_extract.service.daemon import Daemon, Program
-    from yb_extract.service.logs import log_to_standard_error
 
-    with reporting_errors(name):
+    style = log_format or usual_format()
+    log_to_standard_error(style, name.upper())
+    if style == LogFormat.JOURNAL:
+        faulthandler.enable()  # the watchdog's SIGABRT then shows where each thread stood
+    with reporting_errors(name) if style == LogFormat.TEXT else _logging_errors(name):
         chosen = home_of(context, home)
-        log_to_standard_error()
         program: Program
         if program_of(chosen, name) == "REPLICAT":
             from yb_extract.replicat.group import Replicat
@@ -47,7 +60,19 @@ def start(
             read = partial(Group.load, chosen, name)
             program = ExtractProgram(read, take_over=take_over, until_caught_up=until_caught_up)
         with load_bars(shown=sys.stderr.isatty()) as show:
-            asyncio.run(Daemon(program, show).run(until_caught_up=until_caught_up))
+            daemon = Daemon(program, show, GroupAttendant(chosen, name))
+            asyncio.run(daemon.run(until_caught_up=until_caught_up))
+
+
+@contextmanager
+def _logging_errors(group: str) -> Iterator[None]:
+    try:
+        yield
+    except YbxError as error:
+        error.name_group(group.upper())
+        for problem in error.errors if isinstance(error, Problems) else [error]:
+            logging.getLogger(__name__).error("%s", problem)
+        raise typer.Exit(error.code.exit_status) from None
 
 
 def stop(
@@ -57,13 +82,13 @@ def stop(
     as_json: Json = False,
     home: HomeOption = None,
 ) -> None:
-    """Stop a running Extract, and wait until it has."""
+    """Stop a running group, and wait until it has."""
     from yb_extract.service.folder import StateFolder
     from yb_extract.service.lock import stop_holder
 
     with reporting_errors(name, as_json=as_json):
         chosen = home_of(context, home)
-        # The parameter file is not read: a mistake in it must not keep an Extract running.
+        # The parameter file is not read: a mistake in it must not keep a group running.
         was_running = stop_holder(StateFolder(chosen.state_folder(name)).lock, timeout)
         if not was_running:
             chosen.parameter_file(name)
@@ -71,32 +96,6 @@ def stop(
         print_json({"ok": True, "was_running": was_running})
     else:
         say(f"{name.upper()} {'has stopped' if was_running else 'is not running'}.")
-
-
-def info(
-    context: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Without one, all groups are listed.")
-    ] = None,
-    as_json: Json = False,
-    home: HomeOption = None,
-) -> None:
-    """Show an Extract's state, position and lag, and each table's state."""
-    import msgspec
-
-    from yb_extract.cli import status_text
-    from yb_extract.extract.inspection import status_of
-
-    with reporting_errors(name or "NAME", as_json=as_json):
-        chosen = home_of(context, home)
-        statuses = [
-            status_of(chosen, group, must_load=bool(name)) for group in ([name] if name else chosen.groups())
-        ]
-    if as_json:
-        print_json(msgspec.to_builtins(statuses[0] if name else statuses))
-    else:
-        for line in status_text.detail(statuses[0]) if name else status_text.overview(statuses):
-            say(line)
 
 
 def reload(

@@ -1,72 +1,94 @@
 """A status in words. Columns are plain blanks, because monitoring scripts split them."""
 
+import time
 from collections.abc import Iterator
-from datetime import datetime
 
-from yb_extract.service.status import Status, TableStatus
+from yb_extract.errors import Code
+from yb_extract.service.logs import printable
+from yb_extract.service.status import OPERATIONS, Status, TableStatus
+from yb_extract.service.words import clock_time, local_time, problem, size, slot_outlook
 from yb_extract.trail.layout import display_name
-
-
-def clock_time(seconds: float) -> str:
-    whole = round(seconds)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
-
-
-def size(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{size_bytes:.{unit != 'B':d}f} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:.1f} TiB"
 
 
 def table_name(table: TableStatus) -> str:
     return display_name(table.schema, table.table)
 
 
-def aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
+def aligned(rows: list[tuple[str, ...]], *, numbers_from: int | None = None) -> Iterator[str]:
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    first_number = len(widths) if numbers_from is None else numbers_from
     for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        cells = (c.ljust(widths[i]) if i < first_number else c.rjust(widths[i]) for i, c in enumerate(row))
+        yield "  ".join(cells).rstrip()
 
 
 def overview(statuses: list[Status]) -> Iterator[str]:
-    rows: list[tuple[str, ...]] = [("Program", "Status", "Group", "Lag", "Position", "Problem")]
+    rows: list[tuple[str, ...]] = [
+        ("Program", "Status", "Group", "Lag", "Time Since Chkpt", "Checkpoint", "Note")
+    ]
     for status in statuses:
         lag = "-" if status.lag_seconds is None else clock_time(status.lag_seconds)
-        problem = f"{status.error['code']} {status.error['message']}" if status.error else ""
-        rows.append((status.program, status.status, status.group, lag, status.position or "-", problem))
+        since = clock_time(time.time() - status.checkpoint_at) if status.checkpoint_at else "-"
+        note = "; ".join(filter(None, _notes(status)))
+        rows.append((status.program, status.status, status.group, lag, since, status.position or "-", note))
     return aligned(rows)
+
+
+def _notes(status: Status) -> Iterator[str]:
+    yield problem(status) or ("not healthy" if status.status == "RUNNING" and not status.healthy else "")
+    if stale := sum(table.state == "stale" for table in status.tables):
+        yield f"stale tables: {stale}"
+    if status.warnings:
+        yield f"warnings: {len(status.warnings)}"
+    if status.slot_expires_at and not status.healthy:
+        yield slot_outlook(status)
 
 
 def detail(status: Status) -> Iterator[str]:
     is_running = status.pid is not None
     health = " (not healthy)" if is_running and not status.healthy else ""
     yield f"{status.program} {status.group}  {status.status}{health}"
-    started = status.started_at and f"{datetime.fromtimestamp(status.started_at):%Y-%m-%d %H:%M:%S}"
+    age = status.checkpoint_at and f" (moved {clock_time(time.time() - status.checkpoint_at)} ago)"
+    free, whole = status.disk_free_bytes, status.disk_size_bytes
+    is_disk_full = status.error and status.error["code"] == Code.DISK_FULL.label
     facts = {
-        "Problem": status.error and f"{status.error['code']} {status.error['message']}",
+        "Problem": status.error and problem(status),
         "Fix": status.error and status.error["fix"],
+        "Waiting for": status.waiting_for,
         "Process": status.pid,
-        "Last started": started,
+        "Last started": status.started_at and local_time(status.started_at),
         "Source": status.source,
         "Target": status.target,
         "Node": status.node,
         "Slot": status.program == "EXTRACT"
         and (status.slot or f"none; run: yb-extract register {status.group}"),
-        "Waiting for": status.waiting_for,
+        "If not read": (status.slot_expires_at or is_disk_full or not is_running) and slot_outlook(status),
         "Lag": None if status.lag_seconds is None else f"{status.lag_seconds:.3f} s",
         "Durable LSN": status.durable_lsn,
         "Confirmed LSN": status.confirmed_lsn if is_running else None,
         "Trail": status.trail,
-        "Position": status.position,
+        "Checkpoint": status.position and f"{status.position}{age or ''}",
+        "Disk": whole and f"{size(free or 0)} free of {size(whole)}",
         "Reconnects": status.reconnects,
     }
-    yield from aligned([(label, str(value)) for label, value in facts.items() if value])
+    rows: list[tuple[str, ...]] = [(label, str(value)) for label, value in facts.items() if value]
+    for warning in status.warnings:
+        rows.append(("Warning", f"{warning['code']} {warning['message']}"))
+        rows += [("Fix", warning["fix"])] if warning.get("fix") else []
+    yield from aligned(rows)
     if status.tables:
         yield ""
-        rows = sorted((table_name(t), t.state, str(t.layout or "-"), _table_detail(t)) for t in status.tables)
-        yield from aligned([("Table", "State", "Layout", "Detail"), *rows])
+        yield from _tables(status)
+
+
+def _tables(status: Status) -> Iterator[str]:
+    is_extract = status.program == "EXTRACT"
+    rows = sorted(
+        (table_name(t), t.state, str((t.layout if is_extract else t.target) or "-"), _table_detail(t))
+        for t in status.tables
+    )
+    return aligned([("Table", "State", "Layout" if is_extract else "Target", "Detail"), *rows])
 
 
 def _table_detail(table: TableStatus) -> str:
@@ -77,3 +99,34 @@ def _table_detail(table: TableStatus) -> str:
         table.reason,
     ]
     return ", ".join(filter(None, parts))
+
+
+def counted(status: Status, table: TableStatus) -> dict[str, int]:
+    kinds = (*OPERATIONS, "collision", "discard") if status.program == "REPLICAT" else OPERATIONS
+    return {kind: table.counts.get(kind, 0) for kind in kinds} | {"bytes": table.bytes}
+
+
+def totals(status: Status) -> dict[str, int]:
+    each = [counted(status, table) for table in status.tables]
+    return {kind: sum(counts[kind] for counts in each) for kind in counted(status, TableStatus("", "", ""))}
+
+
+def statistics(status: Status) -> Iterator[str]:
+    if not status.started_at:
+        yield f"{status.program} {status.group} has not run yet."
+        return
+    until = "" if status.pid or not status.updated_at else f" until {local_time(status.updated_at)}"
+    period = f"counted since {local_time(status.started_at)}{until}"
+    yield f"{status.program} {status.group}  {status.status}; {period}"
+    yield ""
+    total = totals(status)
+    rows = sorted((table_name(t), *map(str, counted(status, t).values())) for t in status.tables)
+    heading = ("Table", *(f"{kind.capitalize().removesuffix('s')}s" for kind in total))
+    yield from aligned([heading, *rows, ("Total", *map(str, total.values()))], numbers_from=1)
+
+
+def lag(status: Status) -> str:
+    seconds = "lag unknown" if status.lag_seconds is None else f"lag {status.lag_seconds:.3f} s"
+    return "  ".join(
+        filter(None, (f"{status.program} {status.group}", status.status, seconds, problem(status)))
+    )

@@ -35,6 +35,7 @@ from yb_extract.trail import format as fmt
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.recovery import TrailEnd
+from yb_extract.trail.windows import window_end_micros
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class Engine:
         self.publisher = Publisher(ledger, scope, server)
         self.catalog = catalog = open_catalog(settings, scope)
         self._relations = relations = RelationCache(ledger, scope, self.publisher.why_unpublished)
-        self._capture = capture = Capture(ledger, relations, dialect, heartbeat_oid, token, group.name)
+        self.capture = capture = Capture(ledger, relations, dialect, heartbeat_oid, token, group.name)
         self.pump = pump = Pump(stream, capture, relations, ledger, sink, clock)
         self.watcher = watcher = CatalogWatcher(server, catalog, ledger, relations, self.publisher, clock)
         self.load_obstacles: dict[int, str] = {}
@@ -110,7 +111,7 @@ class Engine:
             self.ledger.tables, await self.watcher.read(), self._desk.tables_to_reload()
         )
         self.ledger.buffer.end_whole(progress)
-        self._capture.expects_last_commit = server.dialect.resends_last_commit(progress, slot)
+        self.capture.expects_last_commit = server.dialect.resends_last_commit(progress, slot)
         names = (*registration.publications, self._beats)
         await self.stream.start(server, slot.slot_name, server.dialect.start_lsn(progress, slot), names)
 
@@ -144,7 +145,7 @@ class Engine:
 
     def _owes_loads(self) -> bool:
         return not self._desk.has_served_backlog or any(
-            self.loader.is_owed(table) or refresh.window_end_micros(table, self.ledger.registration)
+            self.loader.is_owed(table) or window_end_micros(table, self.ledger.registration)
             for table in self.ledger.tables.values()
         )
 

@@ -1,28 +1,18 @@
-"""The commands that look at an Extract from outside: `check`, `info`, and queueing a `reload`."""
+"""The commands that look at an Extract from outside: `check`, and queueing a `reload`."""
 
-import time
-
-from msgspec.structs import replace
-
-from yb_extract.errors import EXIT_USAGE, Code, YbxError
-from yb_extract.extract import checks, report
+from yb_extract.errors import Code, YbxError
+from yb_extract.extract import checks
 from yb_extract.extract.attachment import verify_attachment
 from yb_extract.extract.checks import Finding, Survey
 from yb_extract.extract.group import Group
-from yb_extract.params.home import Home, group_name
+from yb_extract.operations.status import status_of
+from yb_extract.params.home import Home
 from yb_extract.params.names import TablePattern
-from yb_extract.params.parser import load_trail_path, program_of
-from yb_extract.service import lock
 from yb_extract.service.folder import StateFolder
 from yb_extract.service.requests import Reload
-from yb_extract.service.status import Status, read_status
 from yb_extract.source.server import reach
 from yb_extract.trail.layout import display_name
-from yb_extract.trail.location import TrailLocation
-from yb_extract.trail.recovery import find_end
 from yb_extract.trail.state import TableState, TrailState
-
-_STATUS_OVERDUE_SECONDS = 10
 
 
 async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
@@ -44,33 +34,6 @@ async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
     return facts, [Finding("error", problem) for problem in problems] + (
         checks.findings(facts) if facts else []
     )
-
-
-def status_of(home: Home, name: str, *, must_load: bool = True) -> Status:
-    """True also after `kill -9`: the lock says whether the process lives, and the trail what it wrote."""
-    folder, group = StateFolder(home.state_folder(name)), group_name(name)
-    pid = lock.holder(folder.lock)
-    status = read_status(folder.status) or Status(group)
-    was_running = status.status in ("STARTING", "RUNNING")
-    if pid is not None and was_running and status.pid == pid:
-        status.healthy &= time.time() - (status.updated_at or 0) < _STATUS_OVERDUE_SECONDS
-        if status.position:
-            return status
-    elif was_running:
-        died = YbxError(
-            Code.DIED, f"process {status.pid} ended without stopping", f"`yb-extract start {group}`"
-        )
-        status = replace(status, status="ABENDED", error=died.as_json(), healthy=False, pid=None, node=None)
-    try:
-        status.trail = str(trail := load_trail_path(home, group))
-        status.program = program_of(home, group)
-        if status.program == "EXTRACT" and (end := find_end(TrailLocation(trail))):
-            report.describe_trail(status, end)
-    except YbxError as problem:
-        if must_load and problem.code.exit_status == EXIT_USAGE:
-            raise
-        status.error = problem.as_json()
-    return status
 
 
 def request_reload(home: Home, group: str, texts: list[str], *, afresh: bool = False) -> list[str]:

@@ -11,8 +11,9 @@ from yb_extract.extract.dialogue import LoggedDialogue
 from yb_extract.extract.group import Group
 from yb_extract.extract.register import replace_slot
 from yb_extract.extract.session import Run, release_claim, run_session
+from yb_extract.operations.trail_status import describe_trail
 from yb_extract.service.daemon import Restart
-from yb_extract.service.status import Status
+from yb_extract.service.status import Status, read_status
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +23,18 @@ class ExtractProgram:
         self._read = read
         self._run = Run(read(), take_over, until_caught_up)
         self._may_recover = True
+        self._waiting_for: str | None = None
         self.folder = self._run.group.folder
 
     def first_status(self) -> Status:
         group = self._run.group
-        return Status(group.name, trail=str(group.settings.trail))
+        last = read_status(self.folder.status) or Status(group.name)
+        return Status(
+            group.name,
+            trail=str(group.settings.trail),
+            slot_read_at=last.slot_read_at,
+            slot_retention_seconds=last.slot_retention_seconds,
+        )
 
     def locked(self) -> AbstractContextManager[None]:
         return self._run.group.locked()
@@ -44,8 +52,11 @@ class ExtractProgram:
             if not (is_unusable and run.group.settings.autorecover and self._may_recover):
                 raise
             log.warning("%s %s; AUTORECOVER makes a new slot", error.code.label, error.message)
-            run.engine = None
-            await replace_slot(run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
+            run.engine, self._waiting_for = None, "a new slot, which open transactions can hold up"
+            try:
+                await replace_slot(run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
+            finally:
+                self._waiting_for = None
             self._may_recover = False
             raise Restart from error
 
@@ -63,12 +74,14 @@ class ExtractProgram:
 
     def describe(self, status: Status) -> bool:
         run = self._run
+        status.waiting_for = self._waiting_for
         if run.engine:
             report.describe_engine(status, run.engine, run.group.settings)
+            run.totals.describe(status)
             status.healthy = run.engine.is_healthy
             return run.engine.pump.is_streaming
         if run.recovered and status.position is None:
-            report.describe_trail(status, run.recovered)
+            describe_trail(status, run.recovered)
         return False
 
     async def finish(self) -> None:

@@ -7,10 +7,9 @@ from yb_extract.source import gflags
 from yb_extract.source.dialect import Dialect, YugabyteDialect
 from yb_extract.source.gflags import ClusterFlags
 from yb_extract.source.server import Server
-from yb_extract.trail.state import Registration, Table, TableState
+from yb_extract.trail.state import Registration, TableState
+from yb_extract.trail.windows import window_end_micros
 
-# A refresh lies on the commit times of all nodes, and their clocks may differ.
-_MARGIN_SECONDS = 1.0
 _DEFAULT_UNTRACKED_SECONDS = 4 * 3600
 _UNTRACKED_SHARE = 0.9
 
@@ -47,17 +46,6 @@ def follow_flags(ledger: Ledger, flags: ClusterFlags, declared_seconds: float | 
     if after.admits_new_tables and not before.admits_new_tables:  # no refresh counted until now
         for table in [table for table in ledger.tables.values() if table.published_micros]:
             ledger.record("note", replace(table, published_micros=ledger.micros))
-
-
-def past_refresh_micros(changed_micros: int, registration: Registration) -> int:
-    """A publication that changed at time A has been read again for every commit after A + interval."""
-    return changed_micros + round(((registration.refresh_seconds or 0) + _MARGIN_SECONDS) * 1e6)
-
-
-def window_end_micros(table: Table, registration: Registration) -> int | None:
-    if table.published_micros is None or not registration.admits_new_tables:
-        return None
-    return past_refresh_micros(table.published_micros, registration)
 
 
 def close_windows(ledger: Ledger) -> None:

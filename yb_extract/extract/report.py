@@ -1,30 +1,59 @@
-"""An Extract's status, from a running engine or from the trail alone. No I/O."""
+"""A running Extract's status. No I/O."""
 
 import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
-from yb_extract.extract import refresh
 from yb_extract.extract.engine import Engine
+from yb_extract.operations.trail_status import describe_state
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.service.status import Status, TableStatus
+from yb_extract.source import gflags
 from yb_extract.trail.position import Position
 from yb_extract.trail.records import format_lsn
-from yb_extract.trail.recovery import TrailEnd
-from yb_extract.trail.state import Progress, Table, TableState, TrailState
+from yb_extract.trail.state import Name, TableState
 
 
-def describe_trail(status: Status, end: TrailEnd) -> None:
-    """What the running process alone can know, such as tables that are not captured, is kept."""
-    uncaptured = [table for table in status.tables if table.state == TableState.NOT_CAPTURED]
-    _describe(status, end.state, end.progress, (end.header.sequence, end.whole_offset))
-    captured = {(table.schema, table.table) for table in status.tables}
-    status.tables += [table for table in uncaptured if (table.schema, table.table) not in captured]
-    age_seconds = round(max(0, time.time() - end.progress.commit_micros / 1e6), 3)
-    status.lag_seconds = age_seconds if end.state.registration else None
+@dataclass
+class Totals:
+    """What a process has counted in its ended sessions, and the session that is counting now."""
+
+    current: Engine | None = None
+    fsyncs: int = 0
+    fsync_seconds: float = 0
+    counts: defaultdict[Name, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def end_session(self) -> None:
+        engine, self.current = self.current, None
+        if engine:
+            self.fsyncs += engine.sink.writer.fsyncs
+            self.fsync_seconds += engine.sink.writer.fsync_seconds
+            for name, counts in engine.capture.counts().items():
+                self.counts[name].update(counts)
+
+    def describe(self, status: Status) -> None:
+        engine = self.current
+        status.fsyncs = self.fsyncs + (engine.sink.writer.fsyncs if engine else 0)
+        status.fsync_seconds = self.fsync_seconds + (engine.sink.writer.fsync_seconds if engine else 0)
+        running = engine.capture.counts() if engine else {}
+        for table in status.tables:
+            counts = running.get(name := (table.schema, table.table), {})
+            if ended := self.counts.get(name):
+                counts = {what: count + counts.get(what, 0) for what, count in ended.items()}
+            table.counts = {what: count for what, count in counts.items() if what != "bytes"}
+            table.bytes = counts.get("bytes", 0)
 
 
 def describe_engine(status: Status, engine: Engine, settings: ExtractSettings) -> None:
     state, progress, loader = engine.sink.written_state, engine.sink.durable, engine.loader
-    _describe(status, state, progress, engine.sink.durable_place)
+    if engine.has_made_progress and status.position != str(Position(*engine.sink.durable_place, 0)):
+        status.slot_read_at = time.time()
+    flags = engine.publisher.flags
+    intent_seconds = (milliseconds / 1000 for milliseconds in flags.numbers(gflags.INTENT_RETENTION))
+    status.slot_retention_seconds = min(
+        (*flags.numbers(gflags.WAL_RETENTION), *intent_seconds), default=status.slot_retention_seconds
+    )
+    describe_state(status, state, progress, engine.sink.durable_place)
     status.node = engine.server.control.node
     status.confirmed_lsn = (
         format_lsn(engine.pump.confirmed_lsn) if engine.pump.confirmed_lsn else status.confirmed_lsn
@@ -46,28 +75,3 @@ def describe_engine(status: Status, engine: Engine, settings: ExtractSettings) -
             found = engine.scope.obstacle(entry)
             shown_state = TableState.NOT_CAPTURED if found else TableState.WAITING
             status.tables.append(TableStatus(*entry.name, shown_state, str(found or "it is about to join")))
-
-
-def _describe(status: Status, state: TrailState, progress: Progress, place: tuple[int, int]) -> None:
-    registration = state.registration
-    status.source = str(registration.source) if registration else None
-    status.slot = registration.slot.name if registration else None
-    status.position = str(Position(*place, 0))
-    status.durable_lsn = format_lsn(progress.resume_lsn)
-    status.tables = [_table_status(table, state) for table in state.tables.values()]
-
-
-def _table_status(table: Table, state: TrailState) -> TableStatus:
-    layout, registration = table.layout, state.registration
-    shown = TableStatus(
-        layout.schema, layout.table, table.state, table.reason, layout.number, table.partition_of
-    )
-    shown.loaded_rows = table.load.rows if table.load else None
-    if registration is None:
-        shown.state, shown.reason = TableState.STALE, "the Extract is not registered"
-    elif closes := refresh.window_end_micros(table, registration):
-        shown.reason += "; it waits for YugabyteDB's next publication refresh"
-        shown.seconds_left = round(max(0, closes / 1e6 - time.time()), 1)
-    elif table.published_micros:
-        shown.reason += "; it waits for cdcsdk_enable_dynamic_table_support to be turned on"
-    return shown

@@ -8,7 +8,6 @@ import asyncio
 import time
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.extract import refresh
 from yb_extract.extract.dialogue import Dialogue
 from yb_extract.extract.group import Group
 from yb_extract.source import slots, sql
@@ -16,6 +15,7 @@ from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.dialect import YugabyteDialect
 from yb_extract.source.server import Server, reach
 from yb_extract.trail.state import Registration
+from yb_extract.trail.windows import past_refresh_micros
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 30
@@ -28,7 +28,7 @@ async def wait_until_safe_to_drop(group: Group, tables: list[CatalogTable], dial
     _require_refreshing(registration, tables)
     async with reach(group.address) as server:
         await _require_unpublished(server, tables)
-        safe_micros = refresh.past_refresh_micros(await server.now_micros(), registration)
+        safe_micros = past_refresh_micros(await server.now_micros(), registration)
         while (left_seconds := -server.seconds_since(safe_micros)) > 0:
             dialogue.progress(f"waiting for the next publication refresh, {left_seconds:.0f} s from now")
             await asyncio.sleep(min(left_seconds, _REPORT_SECONDS))

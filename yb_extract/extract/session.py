@@ -8,13 +8,15 @@ import asyncio
 import logging
 import uuid
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yb_extract.errors import Code, PassingFault, YbxError
 from yb_extract.extract import attachment, checks, continuity, schema
 from yb_extract.extract.diagnosis import explain_dropped_table
 from yb_extract.extract.engine import Engine
 from yb_extract.extract.group import Group
+from yb_extract.extract.report import Totals
+from yb_extract.extract.room import require_room_to_resume
 from yb_extract.extract.sink import Sink
 from yb_extract.source import faults, heartbeat
 from yb_extract.source.heartbeat import HeartbeatRow, Owner, Token
@@ -39,6 +41,7 @@ class Run:
     claim: int | None = None
     has_passed_checks: bool = False
     host_turns: int = 0
+    totals: Totals = field(default_factory=Totals)
     recovered: TrailEnd | None = None
     engine: Engine | None = None
     """The latest session's, for the status."""
@@ -49,6 +52,7 @@ async def run_session(run: Run, interrupted: asyncio.Event) -> None:
     group = run.group
     end, registration = await asyncio.to_thread(group.registered_trail)
     run.recovered = end
+    await asyncio.to_thread(require_room_to_resume, end)
     async with AsyncExitStack() as closed_last, AsyncExitStack() as connections:
         server = await connections.enter_async_context(reach(group.address.rotated(run.host_turns)))
         owner = await _verify(run, server, end, registration)
@@ -67,6 +71,8 @@ async def run_session(run: Run, interrupted: asyncio.Event) -> None:
         heartbeat_oid = (await heartbeat.read_objects(server.control)).table_oid or 0
         engine = Engine(group, server, stream, sink, end, buffer, token, heartbeat_oid)
         connections.callback(engine.close)
+        run.totals.current = engine
+        connections.callback(run.totals.end_session)
         try:
             await engine.start(slot)
             run.engine = engine

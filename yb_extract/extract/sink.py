@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from yb_extract.errors import YbxError
+from yb_extract.extract.room import require_room
 from yb_extract.trail.buffer import Block, TrailBuffer
 from yb_extract.trail.state import TrailState
 from yb_extract.trail.writer import TrailWriter
@@ -16,7 +17,7 @@ _MOST_QUEUED_BYTES = 4 << 20
 
 class Sink:
     def __init__(self, writer: TrailWriter, buffer: TrailBuffer, written_state: TrailState) -> None:
-        self._writer = writer
+        self.writer = writer
         self._buffer = buffer
         self._thread = ThreadPoolExecutor(1, "trail")
         self._has_work = asyncio.Event()
@@ -63,15 +64,16 @@ class Sink:
             for block in blocks:
                 for update in block.updates:
                     self.written_state.apply(update)
-            self.durable, self.durable_place = self._writer.durable, self._writer.durable_place
+            self.durable, self.durable_place = self.writer.durable, self.writer.durable_place
             self._finished += 1
             self.on_durable()
             async with self._has_written:
                 self._has_written.notify_all()
 
     def _write(self, blocks: list[Block]) -> None:
+        require_room(self.writer.location)
         self._is_spent = True
-        self._writer.write(blocks)
+        self.writer.write(blocks)
         self._is_spent = False
 
     async def close(self) -> None:
@@ -85,6 +87,6 @@ class Sink:
             raise
 
     def _close(self) -> None:
-        with self._writer, suppress(YbxError):  # the checkpoint is only a hint
+        with self.writer, suppress(YbxError):  # the checkpoint is only a hint
             if not self._is_spent:
-                self._writer.checkpoint()
+                self.writer.checkpoint()

@@ -7,13 +7,14 @@ import random
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from copy import copy
 from typing import Protocol
 
 from yb_extract.errors import Code, Retry, YbxError
 from yb_extract.service.folder import StateFolder
-from yb_extract.service.status import Status, write_status
+from yb_extract.service.status import Status, describe_disk, write_status
+from yb_extract.service.words import slot_outlook
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,24 @@ class Program(Protocol):
     async def finish(self) -> None: ...
 
 
+class Attendant:
+    """What goes on beside the sessions: here nothing, as when a command runs a group for a moment."""
+
+    def at_work(self, first: Status) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    def observe(self, status: Status) -> None: ...
+
+    def take_new_settings(self) -> None: ...
+
+    def stopping(self) -> None: ...
+
+
 class Daemon:
-    def __init__(self, program: Program, on_status: Callable[[Status], None]) -> None:
+    def __init__(
+        self, program: Program, on_status: Callable[[Status], None], attendant: Attendant | None = None
+    ) -> None:
+        self._attendant = attendant or Attendant()
         self._program = program
         self._on_status = on_status
         self._stop_requested = asyncio.Event()
@@ -88,7 +105,8 @@ class Daemon:
             has_ended = asyncio.Event()
             reporting = asyncio.create_task(self._report(has_ended))
             try:
-                await self._run_until_stopped()
+                async with self._attendant.at_work(copy(self._status)):
+                    await self._run_until_stopped()
                 self._fault, self._status.status = None, "STOPPED"
                 log.info("%s stopped", self._name)
             except YbxError as error:
@@ -106,6 +124,7 @@ class Daemon:
             raise YbxError(Code.INTERRUPTED, message, "run the command again; it goes on where it stopped")
 
     def _stop(self) -> None:
+        self._attendant.stopping()
         self._stop_requested.set()
         self._interrupted.set()
 
@@ -116,6 +135,10 @@ class Daemon:
         except YbxError as error:
             log.error("%s keeps its settings: %s", self._name, error)
             return
+        try:
+            self._attendant.take_new_settings()
+        except YbxError as error:
+            log.error("%s keeps its settings for metrics, reports and purging: %s", self._name, error)
         log.info("%s has read its parameter file again", self._name)
         self._interrupted.set()
 
@@ -152,7 +175,9 @@ class Daemon:
         error.name_group(self._name)
         self._fault = error
         self._status.reconnects += 1
-        log.warning("%s %s; trying again in %.1f s", error.code.label, error.message, seconds)
+        is_urgent = self._status.slot_expires_at or error.code == Code.DISK_FULL
+        seen = "; ".join(filter(None, (error.message, slot_outlook(self._status) if is_urgent else "")))
+        log.warning("%s %s; trying again in %.1f s", error.code.label, seen, seconds)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._interrupted.wait(), seconds)
 
@@ -160,19 +185,27 @@ class Daemon:
         while True:
             is_last = has_ended.is_set()
             status = copy(self._snapshot())
+            await asyncio.to_thread(self._record, status)
+            self._attendant.observe(status)
             self._on_status(status)
-            await asyncio.to_thread(write_status, self._program.folder.status, status)
             if is_last:
                 return
             with suppress(TimeoutError):
                 await asyncio.wait_for(has_ended.wait(), _STATUS_SECONDS)
+
+    def _record(self, status: Status) -> None:
+        describe_disk(status)
+        write_status(self._program.folder.status, status)
 
     def _snapshot(self) -> Status:
         status, now = self._status, time.time()
         if status.lag_seconds is not None and status.updated_at:  # unless a session knows better
             status.lag_seconds = round(status.lag_seconds + now - status.updated_at, 3)
         status.healthy = False
+        position = status.position
         is_at_work = self._program.describe(status)
+        if status.position != position:
+            status.checkpoint_at = now
         is_running = status.status in ("STARTING", "RUNNING")
         if is_running and is_at_work:
             status.status, self._fault = "RUNNING", None

@@ -1,5 +1,7 @@
 """What a running group says about itself, in a file that `info` reads. Never needed for recovery."""
 
+import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -11,6 +13,8 @@ from yb_extract.files import replace_file
 
 ProgramName = Literal["EXTRACT", "REPLICAT"]
 RunState = Literal["STARTING", "RUNNING", "STOPPED", "ABENDED"]
+OPERATIONS = ("insert", "update", "delete", "truncate", "load")
+_OVERDUE_SECONDS = 10
 
 
 class TableStatus(Struct):
@@ -43,8 +47,18 @@ class Status(Struct):
     target: str | None = None
     node: str | None = None
     slot: str | None = None
+    slot_read_at: float | None = None
+    slot_retention_seconds: float | None = None
+    """From YugabyteDB's gflags, once a run has read them."""
+    slot_expires_at: float | None = None
     trail: str | None = None
     position: str | None = None
+    checkpoint_at: float | None = None
+    """When the position last moved."""
+    disk_free_bytes: int | None = None
+    disk_size_bytes: int | None = None
+    fsyncs: int = 0
+    fsync_seconds: float = 0
     durable_lsn: str | None = None
     confirmed_lsn: str | None = None
     lag_seconds: float | None = None
@@ -53,6 +67,20 @@ class Status(Struct):
     """What holds the process up, such as a lock on the target."""
     warnings: list[dict[str, str]] = field(default_factory=list)
     tables: list[TableStatus] = field(default_factory=list)
+
+    def allow_for_age(self, *, is_running: bool) -> None:
+        """A group that has stopped saying how it is has been falling behind since."""
+        age_seconds = max(0, time.time() - (self.updated_at or 0))
+        if not is_running or age_seconds >= _OVERDUE_SECONDS:
+            self.healthy = False
+            if self.lag_seconds is not None:
+                self.lag_seconds = round(self.lag_seconds + age_seconds, 3)
+
+
+def describe_disk(status: Status) -> None:
+    if status.trail:
+        with suppress(OSError):  # the trail's folder may not be there yet
+            status.disk_size_bytes, _, status.disk_free_bytes = shutil.disk_usage(Path(status.trail).parent)
 
 
 def write_status(path: Path, status: Status) -> None:

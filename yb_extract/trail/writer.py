@@ -71,6 +71,8 @@ class TrailWriter:
         self.location = end.location
         self.header = end.header
         self.durable = end.progress
+        self.fsyncs = 0
+        self.fsync_seconds = 0.0
         self._file_size_bytes = file_size_bytes
         self._state = end.state.copy()
         self._salt = end.header.salt
@@ -171,7 +173,10 @@ class TrailWriter:
         self._offset += len(data)
 
     def _sync(self, progress: Progress, *, mark: bool = True) -> None:
+        started_at = time.monotonic()
         os.fsync(self._descriptor)
+        self.fsyncs += 1
+        self.fsync_seconds += time.monotonic() - started_at
         self._durable_offset = self._offset
         if mark:
             self._append_bytes(fmt.encode_mark(self._salt, self._offset))

@@ -1,0 +1,21 @@
+"""Programs that some tests need. `.ci/run` installs them, so there a missing one is a failure."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def tool(name):
+    if found := shutil.which(name):
+        return found
+    reason = f"{name} is not on PATH; `scripts/test-tools.sh` installs it and prints its folder"
+    return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+
+
+def run_tool(name, *arguments, stdin="", **options):
+    command = [tool(name), *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

@@ -1,0 +1,145 @@
+"""`info`, `stats`, `lag` and completion, on files alone."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.trails import writing
+from yb_extract.cli.app import app
+from yb_extract.service import lock
+from yb_extract.service.report_count import ReportCount
+from yb_extract.service.status import Status, TableStatus, write_status
+
+COMMAND = [sys.executable, "-m", "yb_extract"]
+COUNTS = {"insert": 7, "update": 2, "collision": 1}
+
+
+@pytest.fixture
+def home(tmp_path):
+    """EXT1 was killed, and REP1 runs and waits for a lock."""
+    (tmp_path / "params").mkdir()
+    (tmp_path / "params/EXT1.prm").write_text(
+        "EXTRACT EXT1\nSOURCEDB shop PASSWORD ?NOT_SET_HERE\nEXTTRAIL dirdat/ea\nTABLE public.*;"
+    )
+    (tmp_path / "params/REP1.prm").write_text(
+        "REPLICAT REP1\nTARGETDB postgresql:///copy\nEXTTRAIL dirdat/ea"
+    )
+    (tmp_path / "params/BAD.prm").write_text("EXTRACT BAD\nNONSENSE")
+    with writing(tmp_path / "dirdat/ea") as scribe:
+        scribe.insert(1)
+    (tmp_path / "dirchk/EXT1").mkdir(parents=True)
+    counted = [TableStatus("public", "t", "live", counts={"insert": 1}, bytes=20)]
+    killed = Status("EXT1", status="RUNNING", healthy=True, pid=1, started_at=1, updated_at=2, tables=counted)
+    write_status(tmp_path / "dirchk/EXT1/status.json", killed)
+    running = Status(
+        "REP1", "REPLICAT", "RUNNING", pid=os.getpid(), started_at=1, updated_at=time.time() + 600
+    )
+    running.position, running.lag_seconds, running.waiting_for = "1:2:3", 61.5, "a lock on copy.t"
+    running.warnings = [{"code": "YBX-7006", "message": "copy.t has a trigger", "fix": "disable it"}]
+    running.tables = [
+        TableStatus("public", "t", "live", target="copy.t", counts=COUNTS, bytes=90),
+        TableStatus("public", "a\nb", "stale", counts={"insert": 1}),
+    ]
+    with lock.hold(tmp_path / "dirchk/REP1/lock", "", ""):
+        write_status(tmp_path / "dirchk/REP1/status.json", running)
+        yield tmp_path
+
+
+def lines(home, *arguments, expect=0):
+    done = CliRunner().invoke(app, [*arguments, "--home", str(home)])
+    assert done.exit_code == expect, done.output
+    return [" ".join(line.split()) for line in done.output.splitlines()]
+
+
+def test_info_lists_every_group_whatever_its_trouble(home):
+    _, bad, killed, running = lines(home, "info")
+    assert bad.startswith("EXTRACT STOPPED BAD - - - YBX-1002")
+    assert killed.startswith("EXTRACT ABENDED EXT1")
+    assert "YBX-2006 process 1 ended without stopping" in killed
+    assert running == (
+        "REPLICAT RUNNING REP1 00:01:02 - 1:2:3 waiting for a lock on copy.t; stale tables: 1; warnings: 1"
+    )
+    assert lines(home, "info", "all")[3] == running
+    assert "No parameter files" in lines(home / "nowhere", "info")[0]
+
+
+def test_info_shows_a_replicats_wait_warnings_and_targets(home):
+    expected = {
+        "REPLICAT REP1 RUNNING (not healthy)",
+        "Waiting for a lock on copy.t",
+        "Warning YBX-7006 copy.t has a trigger",
+        "public.t live copy.t",
+        'public."a\\nb" stale -',
+    }
+    assert expected <= set(lines(home, "info", "rep1"))
+
+
+def test_stats_count_by_table_and_operation_also_after_a_kill(home):
+    assert lines(home, "stats", "REP1")[2:] == [
+        "Table Inserts Updates Deletes Truncates Loads Collisions Discards Bytes",
+        'public."a\\nb" 1 0 0 0 0 0 0 0',
+        "public.t 7 2 0 0 0 1 0 90",
+        "Total 8 2 0 0 0 1 0 90",
+    ]
+    assert json.loads("".join(lines(home, "stats", "REP1", "--table", "t", "--json")))["total"]["insert"] == 7
+    assert lines(home, "stats", "EXT1")[-1] == "Total 1 0 0 0 0 20"
+    assert "no table that matches" in lines(home, "stats", "REP1", "--table", "u", expect=2)[0]
+
+
+def test_lag_grows_while_a_group_is_not_running(home):
+    assert lines(home, "lag", "REP1") == ["REPLICAT REP1 RUNNING lag 61.500 s waiting for a lock on copy.t"]
+    stopped = Status("REP1", "REPLICAT", lag_seconds=5, updated_at=time.time() - 1000)
+    write_status(home / "dirchk/REP1/status.json", stopped)
+    assert json.loads("".join(lines(home, "lag", "REP1", "--json")))["lag_seconds"] >= 1005
+
+
+def test_info_watch_follows_a_change(home):
+    command = [*COMMAND, "info", "REP1", "--watch", "--json", "--home", home]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        try:
+            seen = (json.loads(line)["status"] for line in watcher.stdout)
+            assert next(seen) == "RUNNING"
+            write_status(home / "dirchk/REP1/status.json", Status("REP1", "REPLICAT"))
+            assert next(status for status in seen if status != "RUNNING") == "STOPPED"
+        finally:
+            watcher.kill()
+
+
+def test_the_shell_completes_a_groups_name(home):
+    asked = {"_YB_EXTRACT_COMPLETE": "complete_bash", "COMP_CWORD": "4", "YB_EXTRACT_HOME": ""}
+    environment = os.environ | asked | {"COMP_WORDS": f"yb-extract --home {home} lag R"}
+    assert subprocess.run(COMMAND, env=environment, capture_output=True, text=True).stdout.split() == ["REP1"]
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [("--version", {"psycopg", "pydantic", "rich", "msgspec", "asyncio"}), ("info EXT1", {"psycopg"})],
+)
+def test_a_command_imports_only_what_it_needs(home, command, unwanted):
+    arguments = [sys.executable, "-X", "importtime", "-m", "yb_extract", "--home", home, *command.split()]
+    report = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "typer" in imported
+    assert imported & {*unwanted, "prometheus_client", "yb_extract.extract.engine"} == set()
+
+
+def test_reportcount_speaks_at_each_multiple_or_interval():
+    def line(now, rows, name="t", **rule):
+        status = Status("EXT1", tables=[TableStatus("s", name, "live", counts={"load": rows, "discard": 9})])
+        return count.line_due(
+            status, now, **{"every_seconds": None, "every_rows": None, "rate": False} | rule
+        )
+
+    count = ReportCount(0)
+    assert line(1, 999, every_rows=1000) is None
+    assert line(2, 1200, every_rows=1000) == "EXT1 has processed 1200 rows"
+    assert line(3, 1999, every_rows=1000) is None
+    assert line(4, 1, "other", every_seconds=8) is None
+    assert line(10, 1, "other", every_seconds=8, rate=True) == (
+        "EXT1 has processed 2000 rows; 200 a second since the start, 100 since the last report"
+    )

@@ -1,0 +1,63 @@
+"""`systemd`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yb_extract.cli.context import home_of, reporting_errors, say
+from yb_extract.errors import Code, YbxError
+from yb_extract.params.home import Home
+
+
+def systemd(
+    context: typer.Context,
+    should_install: Annotated[
+        bool, typer.Option("--install", help="Write the unit, and the files for its account and folders.")
+    ] = False,
+    user: Annotated[
+        str | None, typer.Option(metavar="ACCOUNT", help="Default: the home's owner, else yb-extract.")
+    ] = None,
+    root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Install below this folder, as for a package.")
+    ] = None,
+    home: Annotated[
+        Path | None,
+        typer.Option(
+            "--home",
+            metavar="DIR",
+            help="Default: YB_EXTRACT_HOME, else /var/lib/yb-extract with parameters in /etc/yb-extract.",
+        ),
+    ] = None,
+) -> None:
+    """Print or install the template unit yb-extract@.service."""
+    import shlex
+
+    from yb_extract.operations.install import install, installation_for
+    from yb_extract.service.systemd import ACCOUNT_FILE, FOLDERS_FILE, USUAL_HOME
+
+    with reporting_errors():
+        if root and not should_install:
+            raise YbxError(Code.USAGE, "--root goes with --install")
+        is_chosen = home or context.find_root().params.get("home") or os.environ.get("YB_EXTRACT_HOME")
+        found = installation_for(home_of(context, home) if is_chosen else Home(USUAL_HOME), user)
+        if not should_install:
+            print(found.unit(), end="")
+            return
+        for path in install(found, root or Path("/")):
+            say(f"Wrote {path}")
+    files, folder = found.files(), shlex.quote(str(found.home))
+    steps = [
+        ACCOUNT_FILE in files and "systemd-sysusers yb-extract.conf",
+        "systemd-tmpfiles --create yb-extract.conf"
+        if FOLDERS_FILE in files
+        else f"chown -R {found.user} {folder}",
+        "systemctl daemon-reload",
+        f"# write {found.parameters}/EXT1.prm",
+        f"sudo -u {found.user} {shlex.join(found.command)} register EXT1 --home {folder}",
+        "systemctl enable --now yb-extract@EXT1",
+    ]
+    say("Next, as root:")
+    for step in filter(None, steps):
+        say(f"  {step}")

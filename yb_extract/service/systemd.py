@@ -1,0 +1,97 @@
+"""The files that make groups systemd services: a template unit, its account and its folders. No I/O."""
+
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from yb_extract.errors import EXIT_OPERATOR, EXIT_USAGE, Code, YbxError
+
+USUAL_USER = "yb-extract"
+USUAL_HOME = Path("/var/lib/yb-extract")
+USUAL_PARAMETERS = Path("/etc/yb-extract")
+UNIT_FILE = Path("/etc/systemd/system/yb-extract@.service")
+ACCOUNT_FILE = Path("/etc/sysusers.d/yb-extract.conf")
+FOLDERS_FILE = Path("/etc/tmpfiles.d/yb-extract.conf")
+
+_HOMES = (Path("/home"), Path("/root"), Path("/run/user"))
+_TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
+_USER_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,30}")
+# Each directive has quoting rules of its own, and these characters are where they differ.
+_AMBIGUOUS = re.compile(r"""[\x00-\x1f\x7f\udc80-\udcff"'\\$:*?\[]| $""")
+
+
+@dataclass(frozen=True)
+class Installation:
+    command: tuple[str, ...]
+    code_folders: tuple[Path, ...]
+    home: Path = USUAL_HOME
+    user: str = USUAL_USER
+    other_folders: tuple[Path, ...] = ()
+    """Where trails and discard files lie outside the home."""
+
+    @property
+    def parameters(self) -> Path:
+        return USUAL_PARAMETERS if self.home == USUAL_HOME else self.home / "params"
+
+    def files(self) -> dict[Path, str]:
+        """A home of the user's own, and an account other than ours, are the user's to make."""
+        made = {UNIT_FILE: self.unit()}
+        if self.user == USUAL_USER:
+            made[ACCOUNT_FILE] = f'u {self.user} - "yb-extract change capture" {_word(self.home)}\n'
+        if self.home == USUAL_HOME:
+            made[FOLDERS_FILE] = (
+                f"d {self.parameters} 2750 root {self.user}\n"
+                f"d {self.home} 0700 {self.user} {self.user}\n"
+                f"L {self.home}/params - {self.user} {self.user} - {self.parameters}\n"
+            )
+        return made
+
+    def unit(self) -> str:
+        if not _USER_NAME.fullmatch(self.user):
+            raise YbxError(Code.USAGE, f"{self.user!r} is not an account's name")
+        writable = _outermost((self.home, *self.other_folders))
+        code = [folder for folder in _outermost(self.code_folders) if not _is_within(folder, writable)]
+        hidden = (*_HOMES, *_TEMPORARY)
+        is_in_a_home = any(_is_within(folder, _HOMES) for folder in (*writable, *code))
+        access = [
+            f"ProtectHome={'tmpfs' if is_in_a_home else 'yes'}",
+            *(f"BindReadOnlyPaths={_word(folder)}" for folder in code if _is_within(folder, hidden)),
+            *(f"BindPaths={self._needed(folder)}" for folder in writable if _is_within(folder, hidden)),
+            *(f"ReadWritePaths={self._needed(folder)}" for folder in writable),
+        ]
+        return Template(files(__package__).joinpath("yb-extract@.service.in").read_text()).substitute(
+            command=" ".join(map(_word, self.command)),
+            user=self.user,
+            home=_word(self.home),
+            mounts=" ".join(map(_word, writable)),
+            bare_home=_plain(self.home),
+            bare_parameters=_plain(self.parameters),
+            final_exits=f"{EXIT_USAGE} {EXIT_OPERATOR}",
+            access="\n".join(access),
+        )
+
+    def _needed(self, folder: Path) -> str:
+        """One group's missing folder must not keep the others from starting."""
+        return _word(folder if folder == self.home else f"-{folder}")
+
+
+def _is_within(path: Path, folders: tuple[Path, ...]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _outermost(folders: tuple[Path, ...]) -> tuple[Path, ...]:
+    return tuple(folder for folder in dict.fromkeys(folders) if set(folder.parents).isdisjoint(folders))
+
+
+def _plain(path: Path | str) -> str:
+    if found := _AMBIGUOUS.search(str(path)):
+        message = f"the path {str(path)!r} has {found[0]!r}, which a unit file cannot hold safely"
+        raise YbxError(Code.USAGE, message, "use a folder with a plainer name")
+    return str(path).replace("%", "%%")
+
+
+def _word(path: Path | str) -> str:
+    text = _plain(path)
+    return f'"{text}"' if " " in text else text
