@@ -18,7 +18,6 @@ from yb_extract.cli.context import (
     reporting_errors,
     say,
 )
-from yb_extract.trail.layout import display_name
 
 app = typer.Typer(help="Change which tables are captured, without a restart.", no_args_is_help=True)
 
@@ -76,6 +75,8 @@ def remove(
 
 
 def _report(names: tuple[tuple[str, str], ...], verb: str, then: str, is_served: bool, as_json: bool) -> None:
+    from yb_extract.trail.layout import display_name
+
     shown = [display_name(*name) for name in names]
     if as_json:
         print_json({"ok": True, "tables": shown, "queued": not is_served})
