@@ -25,6 +25,9 @@ class TableMap:
         self._rules = sorted(rules, key=lambda rule: rule.source.exact is None)
         self._excluded = list(excluded)
 
+    def mentions(self, name: Name) -> bool:
+        return any(pattern.matches(name) for pattern in [*(r.source for r in self._rules), *self._excluded])
+
     def route(self, name: Name) -> Route | None:
         """A rule that names the table beats any wildcard, and among wildcards the first wins."""
         rule = next((rule for rule in self._rules if rule.source.matches(name)), None)

@@ -2,15 +2,22 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.params.home import Home
+from yb_extract.params.mapping import TableMap
 from yb_extract.params.parser import load_replicat_settings
 from yb_extract.params.replicat import ReplicatSettings
 from yb_extract.service import lock
 from yb_extract.service.folder import StateFolder
+from yb_extract.trail import TrailReader
+from yb_extract.trail.layout import display_name
 from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.recovery import find_end
+from yb_extract.trail.state import Name, Table
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,10 @@ class Replicat:
     def trail(self) -> TrailLocation:
         return TrailLocation(self.settings.trail)
 
+    @cached_property
+    def routes(self) -> TableMap:
+        return self.settings.table_map()
+
     @property
     def discard_file(self) -> Path:
         return self.settings.discard_file or self.home.path / "dirrpt" / f"{self.name}.dsc"
@@ -41,6 +52,28 @@ class Replicat:
     @property
     def is_running(self) -> bool:
         return lock.holder(self.folder.lock) is not None
+
+    def trail_tables(self) -> list[Table]:
+        end = find_end(self.trail)
+        if end is None:
+            message = f"there is no trail {self.settings.trail}"
+            raise YbxError(Code.TRAIL_FILE_MISSING, message, "register its Extract, or correct EXTTRAIL")
+        return list(end.state.tables.values())
+
+    def loads_in_trail(self) -> set[Name]:
+        events = TrailReader(self.settings.trail).table_events()
+        return {event.layout.qualified_name for event in events if event.op == "load_begin"}
+
+    def unmapped_partition(self, name: Name, parents: tuple[Name, ...]) -> YbxError | None:
+        """Whoever maps a partitioned table means its rows, and those come under the partitions' names."""
+        parent = next(filter(self.routes.route, parents), None)
+        if parent is None or self.routes.mentions(name):
+            return None
+        return YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"{display_name(*parent)} is mapped, but its rows come from its partition {display_name(*name)}",
+            f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
+        )
 
     def locked(self) -> AbstractContextManager[None]:
         return lock.hold(self.folder.lock, self.name, "stop it first with `yb-extract stop NAME`")

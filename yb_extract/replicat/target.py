@@ -3,6 +3,8 @@
 The position is committed together with the records, so after any crash the target alone says where to go on.
 """
 
+import uuid
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from msgspec import Struct
@@ -15,6 +17,18 @@ class Stored(Struct, frozen=True):
     trail_id: str
     position: Position
     """Of the last record that was committed."""
+
+
+@dataclass
+class Memory:
+    """What a target keeps from one session of a process to the next."""
+
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    has_claimed: bool = False
+    host_turns: int = 0
+    reported: set[str] = field(default_factory=set)
+    wary_until: float = 0
+    """Until then, by the monotonic clock, the target expects rows to fail and pays to find out which."""
 
 
 class Target(Protocol):

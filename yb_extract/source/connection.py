@@ -6,7 +6,7 @@ frozen one never answers. So psycopg connects, and we drive its `pgconn` from th
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
@@ -40,13 +40,15 @@ PINNED_SETTINGS = {
     "default_transaction_isolation": "read committed",
 }
 _COPY_BATCH_BYTES = 512 * 1024
+_COPY_MESSAGE_BYTES = 4 << 20
+_RETRY_SEND_SECONDS = 0.1
 _LONGEST_CONNECT_SECONDS = 10
 _PER_HOST_OPTIONS = ("host", "hostaddr", "port")
 
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    """How to reach the source. It holds the password, so it has no repr."""
+    """How to reach a server. It holds the password, so it has no repr."""
 
     options: dict[str, str]
     application: str
@@ -70,6 +72,10 @@ class Connection:
         self._waits: set[asyncio.Future[bool]] = set()
         self._last_words: YbxError | None = None
         self.opened_at = time.monotonic()
+        self.seen_working_at = 0.0
+        """Whoever can see that the server is busy with our statement extends its deadline here."""
+        self.busy_since: float | None = None
+        self.backend_pid = pgconn.backend_pid
         self.timeout_seconds = address.timeout_seconds
         self.host = pgconn.host.decode()
         self.node = f"{self.host}:{pgconn.port.decode()}"
@@ -126,7 +132,7 @@ class Connection:
     async def query(self, statement: str) -> Rows:
         """Run SQL, and return the rows of its last statement that gave any."""
         rows: Rows = []
-        for result in await self._run(statement):
+        for result in await self._run(statement.encode()):
             if result.status == pq.ExecStatus.TUPLES_OK:
                 rows = [_row(result, number) for number in range(result.ntuples)]
         return rows
@@ -142,7 +148,11 @@ class Connection:
         return [decoder.decode(row[0] or "null") for row in rows]
 
     async def start_copy(self, statement: str) -> None:
-        await self._run(statement)
+        await self._run(statement.encode())
+
+    async def execute(self, script: bytes, copies: Iterable[bytes] = ()) -> list[int | None]:
+        """Each statement's row count. Each COPY FROM STDIN in the script takes the next of `copies`."""
+        return [result.command_tuples for result in await self._run(script, copies)]
 
     async def copy_out(self, statement: str, most_bytes: int) -> AsyncGenerator[list[bytes], None]:
         """The lines of a COPY TO STDOUT, in batches. Read it to its end, or close the connection."""
@@ -189,7 +199,7 @@ class Connection:
 
     async def finish_copy(self) -> None:
         """Raise the error that ended a copy, if one did."""
-        await self._results()
+        await self._results(iter(()))
 
     def send_copy_message(self, message: bytes) -> None:
         try:
@@ -202,18 +212,36 @@ class Connection:
         loop = asyncio.get_running_loop()
         return await self._wait(loop.add_reader, loop.remove_reader, seconds)
 
-    async def _run(self, statement: str) -> list[PGresult]:
-        loop = asyncio.get_running_loop()
+    async def _run(self, script: bytes, copies: Iterable[bytes] = ()) -> list[PGresult]:
+        self.busy_since = time.monotonic()
         try:
-            self._pgconn.send_query(statement.encode())
-            while self._pgconn.flush():
-                if not await self._wait(loop.add_writer, loop.remove_writer, self.timeout_seconds):
-                    raise self._silent()
+            self._pgconn.send_query(script)
+            await self._flush()
+            return await self._results(iter(copies))
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
-        return await self._results()
+        finally:
+            self.busy_since = None
 
-    async def _results(self) -> list[PGresult]:
+    async def _copy_in(self, data: bytes) -> None:
+        for start in range(0, len(data), _COPY_MESSAGE_BYTES):
+            while not self._pgconn.put_copy_data(memoryview(data)[start : start + _COPY_MESSAGE_BYTES]):
+                await self._flush()
+            await self._flush()
+        while not self._pgconn.put_copy_end():
+            await self._flush()
+        await self._flush()
+
+    async def _flush(self) -> None:
+        loop, moved_at = asyncio.get_running_loop(), time.monotonic()
+        # Each try also reads, so a server that is stuck sending notices gets going again.
+        while self._pgconn.flush():
+            if await self._wait(loop.add_writer, loop.remove_writer, _RETRY_SEND_SECONDS):
+                moved_at = time.monotonic()
+            elif time.monotonic() - max(moved_at, self.seen_working_at) > self.timeout_seconds:
+                raise self._silent()
+
+    async def _results(self, copies: Iterator[bytes]) -> list[PGresult]:
         results: list[PGresult] = []
         refusal: YbxError | None = None
         try:
@@ -224,6 +252,9 @@ class Connection:
                         await self._wait_for_answer()
                 if (result := self._pgconn.get_result()) is None:
                     break
+                if result.status == pq.ExecStatus.COPY_IN:
+                    await self._copy_in(next(copies))
+                    continue
                 results.append(result)
                 if result.status == pq.ExecStatus.FATAL_ERROR:
                     refusal = refusal or self._refusal(result)
@@ -236,8 +267,9 @@ class Connection:
         return results
 
     async def _wait_for_answer(self) -> None:
-        if not await self.wait_readable(self.timeout_seconds):
-            raise self._silent()
+        while not await self.wait_readable(self.timeout_seconds):
+            if time.monotonic() - self.seen_working_at > self.timeout_seconds:
+                raise self._silent()
 
     async def _wait(
         self, watch: Callable[..., object], unwatch: Callable[[int], object], seconds: float | None

@@ -124,7 +124,7 @@ def connection_fault(text: str) -> YbxError:
     """libpq gives no SQLSTATE for a failed login, so its text has to do."""
     text = " ".join(text.split())
     if _REFUSED_LOGIN.search(text):
-        fix = "check SOURCEDB, USERID and PASSWORD, and the server's pg_hba.conf"
+        fix = "check the database's address, USERID and PASSWORD, and the server's pg_hba.conf"
         return YbxError(Code.LOGIN_REFUSED, text, fix)
     return PassingFault(Code.CONNECTION_LOST, text, "check that the server is up and can be reached")
 

@@ -79,7 +79,13 @@ class BlockDecoder:
         reason = table.reason if update.op in ("gap", "load_begin") else ""
         return [
             TableEvent(
-                update.op, position, table.layout, time_from_micros(update.micros), reason, table.state
+                update.op,
+                position,
+                table.layout,
+                time_from_micros(update.micros),
+                reason,
+                table.state,
+                table.partition_of,
             )
         ]
 
@@ -91,14 +97,26 @@ def announce(state: TrailState, sequence: int, offset: int, micros: int) -> list
     for table in state.tables.values():
         records.append(
             TableEvent(
-                "layout", Position(sequence, offset, len(records)), table.layout, time, "", table.state
+                "layout",
+                Position(sequence, offset, len(records)),
+                table.layout,
+                time,
+                "",
+                table.state,
+                table.partition_of,
             )
         )
         if table.state != TableState.LIVE:
             reason = f"the table was {table.state} where this file begins"
             records.append(
                 TableEvent(
-                    "gap", Position(sequence, offset, len(records)), table.layout, time, reason, table.state
+                    "gap",
+                    Position(sequence, offset, len(records)),
+                    table.layout,
+                    time,
+                    reason,
+                    table.state,
+                    table.partition_of,
                 )
             )
     return records

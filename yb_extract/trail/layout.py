@@ -54,10 +54,16 @@ class Layout(Struct, frozen=True):
     replica_identity: str
     changes: tuple[ColumnChange, ...] = ()
     """How this layout differs from the one before it."""
+    unique_keys: tuple[tuple[int, ...], ...] = ()
+    """The column numbers of each unique index but the key's; 0 stands for an expression or a condition."""
 
     @property
     def name(self) -> str:
         return display_name(self.schema, self.table)
+
+    @property
+    def qualified_name(self) -> tuple[str, str]:
+        return self.schema, self.table
 
     @property
     def column_names(self) -> tuple[str, ...]:

@@ -50,6 +50,7 @@ class TableEvent(Struct, frozen=True):
     reason: str = ""
     state: str = "live"
     """The table's state from here on."""
+    partition_of: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_drop(self) -> bool:

@@ -1,0 +1,38 @@
+"""A Replicat as a user runs it, beside its Extract."""
+
+import json
+
+from tests.support.extract import Extract
+
+
+class Replicat(Extract):
+    def __init__(self, extract, target, name="REP1"):
+        self.extract, self.target = extract, target
+        super().__init__(extract.home, extract.source, name)
+        self.trail = extract.trail
+
+    def configure(self, lines="", maps="MAP *.*, TARGET *.*;", url=None):
+        (self.home / "params" / f"{self.name}.prm").write_text(
+            f"REPLICAT {self.name}\nTARGETDB {url or self.target.url}\n"
+            f"EXTTRAIL ./dirdat/{self.extract.trail.name}\n{lines}\n{maps}\n",
+            encoding="utf-8",
+        )
+        return self
+
+    def sync(self, **options):
+        """Take all that the source has committed to the target, with neither group left running."""
+        self.extract.catch_up()
+        return self.catch_up(**options)
+
+    def report(self, command, *arguments, expect=0):
+        return json.loads(self.run(command, *arguments, "--json", expect=expect).stdout)
+
+    def is_equal(self, table, schema="public"):
+        """Columns that only the target has do not count."""
+        expected = self.source.rows(table, schema)
+        columns = ", ".join('"' + name.replace('"', '""') + '"' for name in expected[0]) if expected else "*"
+        return self.target.rows(table, schema, columns) == expected
+
+    def assert_equal(self, *tables, schema="public"):
+        for table in tables:
+            assert self.target.rows(table, schema) == self.source.rows(table, schema), table

@@ -1,0 +1,56 @@
+"""Cuts a trail's batches at the places where a target may or must commit. No I/O."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from yb_extract.trail import Change, Position, Record
+
+
+class Piece(Struct):
+    records: list[Record]
+    stands_alone: bool
+    """It shares no target transaction with its neighbours, unless a source transaction spans them."""
+    ends_whole: bool
+
+
+class Cutter:
+    """What changes a table stands alone, because YugabyteDB's DDL does not mix with other writes.
+
+    So does a transaction too big for one batch, and the one that holds the `suspect` record.
+    """
+
+    def __init__(self, suspect: Position | None = None) -> None:
+        self._suspect = suspect
+        self._in_transaction = False
+
+    def cut(self, batch: list[Record]) -> Iterator[Piece]:
+        start = whole = 0
+        stands_alone = self._in_transaction
+        suspect = self._suspect_index(batch)
+        for index, record in enumerate(batch):
+            if type(record) is Change and index != suspect:
+                continue
+            op = record.op
+            if op == "begin":
+                if stands_alone:
+                    yield Piece(batch[start:index], stands_alone=True, ends_whole=True)
+                    start, stands_alone = index, False
+                self._in_transaction, whole = True, index
+            elif op == "commit":
+                self._in_transaction, whole = False, index + 1
+            elif not stands_alone and (op != "truncate" or index == suspect):
+                if whole > start:
+                    yield Piece(batch[start:whole], stands_alone=False, ends_whole=True)
+                start, stands_alone = whole, True
+        if self._in_transaction and not stands_alone and whole > start:
+            yield Piece(batch[start:whole], stands_alone=False, ends_whole=True)
+            start = whole
+        # The gap that a layout brings may open the next batch, and the layout must not be applied without it.
+        ends_whole = not self._in_transaction and batch[-1].op != "layout"
+        yield Piece(batch[start:], stands_alone or self._in_transaction, ends_whole)
+
+    def _suspect_index(self, batch: list[Record]) -> int:
+        suspect, first = self._suspect, batch[0].position
+        is_here = suspect is not None and first <= suspect <= batch[-1].position
+        return suspect.index - first.index if suspect and is_here else -1

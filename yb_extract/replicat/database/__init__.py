@@ -1,0 +1,1 @@
+"""YugabyteDB or PostgreSQL as a target."""

@@ -1,0 +1,208 @@
+"""The open transaction on the target, and the rows on their way into it.
+
+Rows go in scripts of a few set-based statements, and the next script is prepared while the server runs one.
+When a script fails, the session starts again warily: then each script has a savepoint, and one that fails is
+halved until it passes or a single row is to blame. That ends in source order wherever the order matters.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from yb_extract.errors import YbxError
+from yb_extract.replicat.database import discards
+from yb_extract.replicat.database.destination import Destination
+from yb_extract.replicat.database.failures import Miscount, diagnose
+from yb_extract.replicat.database.server import is_about_a_row
+from yb_extract.replicat.database.statements import Statement, join_methods, statements_for
+from yb_extract.replicat.database.store import Store
+from yb_extract.replicat.database.values import ValueNotSent
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.tally import Tally
+from yb_extract.replicat.target import Memory
+from yb_extract.service.daemon import Restart
+from yb_extract.source.connection import Connection
+from yb_extract.trail import Change
+from yb_extract.trail.state import Name
+
+log = logging.getLogger(__name__)
+
+_WARY_SECONDS = 600
+Groups = list[tuple[Name, list[Change]]]
+Destinations = Mapping[Name, Destination]
+
+
+class Applier:
+    def __init__(
+        self, replicat: Replicat, connection: Connection, store: Store, tally: Tally, memory: Memory
+    ) -> None:
+        self._replicat = replicat
+        self._connection = connection
+        self._store = store
+        self._tally = tally
+        self._memory = memory
+        self._running: asyncio.Task[None] | None = None
+        self._in_transaction = False
+        self._collisions: Counter[Name] = Counter()
+        self._discarded: Counter[Name] = Counter()
+        self._discard_lines: list[bytes] = []
+
+    async def begin(self) -> None:
+        """On return the transaction is open, and the connection is free for other statements."""
+        await self.wait()
+        if not self._in_transaction:
+            await self._run([])
+
+    async def wait(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            await running
+
+    async def abandon(self) -> None:
+        if self._running:
+            self._running.cancel()
+            await asyncio.gather(self._running, return_exceptions=True)
+
+    async def apply(self, changes: Sequence[Change], destinations: Destinations) -> None:
+        """May return before the server has answered; `wait` and `commit` raise what it said."""
+        if time.monotonic() < self._memory.wary_until:
+            await self.begin()
+            await self._apply_warily(changes, destinations)
+            await self._write_discards()
+            return
+        groups = list(_by_table(changes, destinations))
+        try:
+            script = _script(groups, destinations)
+        except ValueNotSent:
+            raise self._grow_wary() from None
+        self._count(groups)
+        await self.wait()
+        self._running = asyncio.create_task(self._run_trustingly(script))
+        await asyncio.sleep(0)
+
+    async def commit(self, last: Sequence[str], unchanged: tuple[str, int] | None) -> bool:
+        """False, with nothing committed, if the query `unchanged` does not find that many rows."""
+        await self.wait()
+        script = [Statement(statement.encode()) for statement in last]
+        script += [Statement(unchanged[0].encode(), unchanged[1], "none")] if unchanged else []
+        try:
+            await self._run(script)
+        except Miscount:
+            return False
+        await self._connection.query("COMMIT")
+        self._in_transaction = False
+        for counts, what in (
+            (self._collisions, "collisions were resolved"),
+            (self._discarded, "rows were discarded"),
+        ):
+            for name, count in counts.items():
+                log.warning("%s.%s: %d %s", *name, count, what)
+            counts.clear()
+        return True
+
+    def _grow_wary(self) -> Restart:
+        self._memory.wary_until = time.monotonic() + _WARY_SECONDS
+        return Restart()
+
+    async def _run_trustingly(self, script: list[Statement]) -> None:
+        try:
+            await self._run(script)
+        except (Miscount, YbxError) as error:
+            if isinstance(error, Miscount) or is_about_a_row(error):
+                raise self._grow_wary() from None
+            raise
+
+    async def _apply_warily(self, changes: Sequence[Change], destinations: Destinations) -> None:
+        groups = list(_by_table(changes, destinations))
+        try:
+            script = _script(groups, destinations)
+        except ValueNotSent as error:
+            await self._narrow_down(changes, destinations, error)
+            return
+        try:
+            await self._run([Statement(b"SAVEPOINT script"), *script])
+        except (Miscount, YbxError) as error:
+            if isinstance(error, YbxError) and not is_about_a_row(error):
+                raise
+            await self._connection.query("ROLLBACK TO script; RELEASE script")
+            self._grow_wary()
+            await self._narrow_down(changes, destinations, error)
+        else:
+            await self._connection.query("RELEASE script")
+            self._count(groups)
+
+    async def _narrow_down(
+        self, changes: Sequence[Change], destinations: Destinations, error: Exception
+    ) -> None:
+        for destination in destinations.values():
+            destination.takes_plain_loads = False
+        if len(changes) > 1:
+            middle = len(changes) // 2
+            await self._apply_warily(changes[:middle], destinations)
+            await self._apply_warily(changes[middle:], destinations)
+            return
+        [change] = changes
+        destination = destinations[change.layout.qualified_name]
+        failure = diagnose(error, destination)
+        if not self._replicat.settings.discards(failure.sqlstate):
+            raise failure.as_problem(change, destination)
+        self._discard_lines.append(discards.discard_line(change, failure.sqlstate, failure.cause))
+        self._discarded[destination.source] += 1
+        self._tally.add(destination.source, "discard")
+
+    async def _write_discards(self) -> None:
+        if lines := b"".join(self._discard_lines):
+            self._discard_lines.clear()
+            await asyncio.to_thread(discards.append_durably, self._replicat.discard_file, lines)
+
+    def _count(self, groups: Groups) -> None:
+        for name, changes in groups:
+            self._tally.add(name, "bytes", sum([len(change._encoded) for change in changes]))
+            for op, count in Counter([change.op for change in changes]).items():
+                self._tally.add(name, op, count)
+
+    async def _run(self, script: list[Statement]) -> None:
+        opening = (
+            [] if self._in_transaction else [self._store.hold_claim(self._memory), join_methods(scans=False)]
+        )
+        text = [b"BEGIN"] * bool(opening) + [statement.encode() for statement in opening]
+        self._in_transaction = True
+        copies = [statement.copy_data for statement in script if statement.copy_data is not None]
+        counts = await self._connection.execute(b";\n".join(text + [s.text for s in script]), copies)
+        if opening and counts[1] != 1:
+            raise self._store.displaced()
+        results = [
+            (s, abs((count or 0) - s.expected)) for s, count in zip(script, counts[len(text) :], strict=True)
+        ]
+        for statement, difference in results:
+            if difference and statement.tolerance == "none":
+                raise Miscount(statement.expected)
+        for statement, difference in results:
+            if difference and statement.tolerance == "counted":
+                self._collisions[statement.source] += difference
+                self._tally.add(statement.source, "collision", difference)
+
+
+def _script(groups: Groups, destinations: Destinations) -> list[Statement]:
+    return [
+        statement for name, changes in groups for statement in statements_for(destinations[name], changes)
+    ]
+
+
+def _by_table(changes: Sequence[Change], destinations: Destinations) -> Iterator[tuple[Name, list[Change]]]:
+    """Tables are independent, as no trigger fires. One whose triggers do fire gets each row in turn."""
+    watched = {name for name, destination in destinations.items() if destination.table.has_replica_triggers}
+    groups: dict[Name, list[Change]] = {}
+    for change in changes:
+        name = change.layout.schema, change.layout.table
+        if name in watched:
+            yield from groups.items()
+            yield name, [change]
+            groups = {}
+        elif name in groups:
+            groups[name].append(change)
+        else:
+            groups[name] = [change]
+    yield from groups.items()

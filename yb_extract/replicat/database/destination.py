@@ -1,0 +1,81 @@
+"""A table as the statements that write it see it. No I/O."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.params.mapping import Route
+from yb_extract.replicat.database.alteration import linked_columns
+from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
+from yb_extract.replicat.database.copies import Copy
+from yb_extract.source import sql
+from yb_extract.trail import Layout
+from yb_extract.trail.layout import display_name
+from yb_extract.trail.state import Name
+
+
+class Mode(Enum):
+    """What a duplicate insert, or a change to a missing row, means."""
+
+    STRICT = auto()
+    RESOLVING = auto()
+    """It is resolved by the key, and counted."""
+    LOADING = auto()
+    """It is expected, because the load has not reached that row yet or has just brought it."""
+
+
+@dataclass(frozen=True)
+class Field:
+    place: int
+    """In the source's rows."""
+    column: TargetColumn
+
+    @property
+    def name(self) -> str:
+        return sql.name(self.column.name)
+
+    def cast(self, text: str) -> str:
+        return f"{text}::{self.column.base_type}"
+
+    def equals(self, text: str) -> str:
+        return f"t.{self.name} OPERATOR({sql.name(self.column.operator_schema)}.=) {self.cast(text)}"
+
+
+@dataclass
+class Destination:
+    source: Name
+    table: TargetTable
+    width: int
+    fields: list[Field]
+    """All but those that the target computes."""
+    key: list[Field]
+    mode: Mode
+    takes_plain_loads: bool = False
+    """Nothing has been streamed since the load began, so none of its rows can be there already."""
+
+    @property
+    def is_key_unique(self) -> bool:
+        return self.table.index_for(field.column.attnum for field in self.key) is not None
+
+
+def key_names(layout: Layout, route: Route) -> tuple[str, ...]:
+    unknown = [name for name in route.key_columns if name not in layout.column_names]
+    unsent = [name for name in route.key_columns if name not in layout.key]
+    if unknown:
+        message = f"KEYCOLS names {display_name(unknown[0])}, which {layout.name} does not have"
+        raise YbxError(Code.TARGET_TABLE_UNSUITABLE, message, "correct the MAP")
+    if unsent and layout.replica_identity != "f":
+        raise YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"KEYCOLS of {layout.name} names {display_name(unsent[0])}, whose old values are not sent",
+            f"on the source: ALTER TABLE {sql.name(*layout.qualified_name)} REPLICA IDENTITY FULL",
+        )
+    return route.key_columns or layout.key
+
+
+def destination_of(copy: Copy, table: TargetTable, route: Route, mode: Mode) -> Destination:
+    linked, names = linked_columns(copy, table), copy.layout.column_names
+    fields = {name: Field(place, linked[name]) for place, name in enumerate(names)}
+    written = [field for field in fields.values() if not field.column.is_generated]
+    key = [fields[name] for name in key_names(copy.layout, route)]
+    return Destination(copy.source, table, len(names), written, key, mode)

@@ -1,0 +1,105 @@
+"""How a target table differs from its source's layout, with the SQL that would mend it. No I/O."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from yb_extract.replicat.database.alteration import linked_columns, type_of
+from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
+from yb_extract.replicat.database.copies import Copy
+from yb_extract.source import sql
+from yb_extract.trail.layout import display_name
+
+Kind = Literal["table", "column", "extra_column", "type", "not_null", "key", "unique_index", "missing_index"]
+
+
+class Difference(Struct, frozen=True):
+    kind: Kind
+    message: str
+    sql: str
+
+
+def differences(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> list[Difference]:
+    linked = linked_columns(copy, table)
+    return [*_of_columns(copy, table, linked), *of_indexes(copy, table, key), *_missing_indexes(copy, table)]
+
+
+def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn]) -> Iterator[Difference]:
+    alter = f"ALTER TABLE {table.sql_name}"
+    for column in copy.layout.columns:
+        shown, there = display_name(column.name), linked.get(column.name)
+        if there is None:
+            yield Difference(
+                "column",
+                f"column {shown} is missing",
+                f"{alter} ADD {sql.name(column.name)} {type_of(column)}",
+            )
+            continue
+        name = sql.name(there.name)
+        if column.type_name and there.type_name != column.type_name:
+            message = f"column {shown} is {there.type_name}, and {column.type_name} at the source"
+            yield Difference(
+                "type",
+                message,
+                f"{alter} ALTER {name} TYPE {column.type_name} USING {name}::text::{column.type_name}",
+            )
+        if there.not_null and not column.not_null and column.name not in copy.layout.key:
+            message = f"column {shown} is NOT NULL, and may be NULL at the source"
+            yield Difference("not_null", message, f"{alter} ALTER {name} DROP NOT NULL")
+    for extra in table.columns:
+        if extra not in linked.values() and not extra.is_generated:
+            shown, name = display_name(extra.name), sql.name(extra.name)
+            if extra.not_null and not extra.has_default:
+                message = f"column {shown} is NOT NULL with no default, and the source gives it no value"
+                yield Difference("not_null", message, f"{alter} ALTER {name} DROP NOT NULL")
+            else:
+                why = "was dropped at the source" if extra.attnum in copy.kept else "is not in the trail"
+                yield Difference(
+                    "extra_column", f"column {shown} {why}, and is not written", f"{alter} DROP {name}"
+                )
+
+
+def _source_unique_keys(copy: Copy, table: TargetTable) -> list[frozenset[int]]:
+    """By the target's column numbers; -1 for a column that it does not have."""
+    linked = linked_columns(copy, table)
+    numbers = {c.attnum: linked[c.name].attnum for c in copy.layout.columns if c.name in linked} | {0: 0}
+    return [frozenset(numbers.get(attnum, -1) for attnum in key) for key in copy.layout.unique_keys]
+
+
+def of_indexes(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> Iterator[Difference]:
+    """The two that change what counts as a collision."""
+    linked = linked_columns(copy, table)
+    if not all(name in linked for name in (*key, *copy.layout.key)):
+        return
+    key_attnums = frozenset(linked[name].attnum for name in key)
+    if key and not table.index_for(key_attnums):
+        yield Difference(
+            "key",
+            f"no unique index backs the key ({', '.join(map(display_name, key))}), which slows each change",
+            f"CREATE UNIQUE INDEX ON {table.sql_name} ({sql.names(linked[name].name for name in key)})",
+        )
+    source_key = frozenset(linked[name].attnum for name in copy.layout.key)
+    certain = [known for known in (key_attnums, source_key, *_source_unique_keys(copy, table)) if known]
+    for index in table.unique_indexes:
+        if not any(
+            known == index.attnums or (0 not in known and known <= index.attnums) for known in certain
+        ):
+            drop = f"DROP INDEX {sql.name(table.name[0], index.name)}"
+            if index.constraint:
+                drop = f"ALTER TABLE {table.sql_name} DROP CONSTRAINT {sql.name(index.constraint)}"
+            message = (
+                f"the source lacks the unique index {display_name(index.name)}, which may refuse its rows"
+            )
+            yield Difference("unique_index", message, drop)
+
+
+def _missing_indexes(copy: Copy, table: TargetTable) -> Iterator[Difference]:
+    names = {column.attnum: column.name for column in table.columns}
+    for key in _source_unique_keys(copy, table):
+        if min(key) > 0 and not table.index_for(key):
+            columns = [names[attnum] for attnum in sorted(key)]
+            message = f"the source has a unique index on ({', '.join(map(display_name, columns))})"
+            yield Difference(
+                "missing_index", message, f"CREATE UNIQUE INDEX ON {table.sql_name} ({sql.names(columns)})"
+            )

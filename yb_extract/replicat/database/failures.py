@@ -1,0 +1,61 @@
+"""Says why one change could not be applied. No I/O."""
+
+from dataclasses import dataclass
+
+from yb_extract.errors import Code
+from yb_extract.replicat.database.destination import Destination
+from yb_extract.replicat.suspect import RowProblem
+from yb_extract.source.faults import ServerError
+from yb_extract.trail import Change
+from yb_extract.trail.layout import display_name
+
+_DUPLICATE, _NO_DATA, _NULL_NOT_ALLOWED = "23505", "02000", "22004"
+_LONGEST_VALUE = 100
+
+
+class Miscount(Exception):
+    """A statement found other rows than the trail says there are."""
+
+    def __init__(self, expected: int) -> None:
+        self.expected = expected
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: Code
+    sqlstate: str
+    cause: str
+
+    def as_problem(self, change: Change, destination: Destination) -> RowProblem:
+        message = (
+            f"the {change.op} of {change.layout.name} {_key_text(change, destination)} at {change.position} "
+            f"cannot be applied to {destination.table.display_name}: {self.cause}"
+        )
+        fix = "see `yb-extract schema diff NAME` and mend the target, or add REPERROR (DEFAULT, DISCARD)"
+        if self.code == Code.COLLISION:
+            fix = f"reload {change.layout.name} at its Extract, mend the row, or add HANDLECOLLISIONS"
+        return RowProblem(self.code, message, fix, change)
+
+
+def diagnose(error: Exception, destination: Destination) -> Failure:
+    duplicate = Failure(Code.COLLISION, _DUPLICATE, "a row with that key is there already")
+    if isinstance(error, Miscount):
+        if error.expected == 0:
+            return duplicate
+        is_unique = destination.is_key_unique or not destination.key
+        cause = "the row is missing" if is_unique else "the row is missing, or several have that key"
+        return Failure(Code.COLLISION, _NO_DATA, cause)
+    if not isinstance(error, ServerError):
+        return Failure(Code.ROW_REFUSED, _NULL_NOT_ALLOWED, "the source did not send a value that it takes")
+    index = destination.table.index_for(field.column.attnum for field in destination.key)
+    if error.sqlstate == _DUPLICATE and index and f'"{index.name}"' in error.primary:
+        return duplicate
+    return Failure(Code.ROW_REFUSED, error.sqlstate, f"{error.primary} ({error.sqlstate})")
+
+
+def _key_text(change: Change, destination: Destination) -> str:
+    row = (change.after or {}) | (change.before or {})
+    names = [change.layout.columns[field.place].name for field in destination.key] or list(row)[:3]
+    values = (row.get(name) for name in names)
+    shown = ("NULL" if value is None else repr(value[:_LONGEST_VALUE]) for value in values)
+    return f"({', '.join(f'{display_name(name)}={value}' for name, value in zip(names, shown, strict=True))})"

@@ -1,0 +1,78 @@
+"""Looks at our own backend from a second connection while a statement takes long.
+
+A lock or an index build may rightly take hours, so silence alone must not end the session. And a DBA
+should see what we wait for, not only that we lag.
+"""
+
+import asyncio
+import logging
+import time
+
+from msgspec import Struct
+
+from yb_extract.errors import YbxError
+from yb_extract.source.connection import Connection
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.5
+
+
+class _Activity(Struct):
+    is_working: bool
+    locked: str | None
+    blockers: str | None
+
+
+class Monitor:
+    def __init__(self, watched: Connection) -> None:
+        self._watched = watched
+        self._own: Connection | None = None
+        self.waiting_for: str | None = None
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_LOOK_SECONDS)
+                since = self._watched.busy_since
+                is_slow = since is not None and time.monotonic() - since > _LOOK_SECONDS
+                waiting_for = await self._look() if is_slow else None
+                if waiting_for and waiting_for != self.waiting_for:
+                    log.warning("waiting for %s", waiting_for)
+                self.waiting_for = waiting_for
+        finally:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._own:
+            self._own.close()
+            self._own = None
+
+    async def _look(self) -> str | None:
+        try:
+            self._own = self._own or await Connection.open(self._watched.address, "monitor")
+            found = await self._own.fetch(_activity_of(self._watched.backend_pid), _Activity)
+        except YbxError:
+            self._disconnect()
+            return None
+        if not found:
+            return None
+        if found[0].is_working:
+            self._watched.seen_working_at = time.monotonic()
+        if not found[0].blockers:
+            return None
+        return f"a lock on {found[0].locked or 'a row'}, held by {found[0].blockers}"
+
+
+def _activity_of(pid: int) -> str:
+    """Only a blocker's first words are shown, because the rest may hold a user's data."""
+    return f"""
+        SELECT a.state = 'active' AND a.wait_event_type IS DISTINCT FROM 'Client' AS is_working,
+               (SELECT min(relation::regclass::text) FROM pg_locks l
+                WHERE a.wait_event_type = 'Lock' AND l.pid = a.pid
+                  AND (NOT l.granted OR l.locktype = 'tuple')) AS locked,
+               (SELECT string_agg(format('process %s (%s)', b.pid, concat_ws(', ', b.usename, b.state,
+                           substring(b.query FROM '^\\s*(\\w+(?:\\s+\\w+)?)'))), ' and ' ORDER BY b.pid)
+                FROM pg_stat_activity b
+                WHERE a.wait_event_type = 'Lock' AND b.pid = ANY(pg_blocking_pids(a.pid))) AS blockers
+        FROM pg_stat_activity a WHERE a.pid = {pid:d}"""

@@ -1,0 +1,109 @@
+"""Connections to the target, set up for applying."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.group import Replicat
+from yb_extract.source import sql
+from yb_extract.source.connection import Address, Connection
+from yb_extract.source.dialect import Dialect, YugabyteDialect, detect
+from yb_extract.source.faults import ServerError
+
+_NOT_PERMITTED = "42501"
+# A value that does not fit, a broken constraint, a limit, a view's check option, a trigger's exception.
+_ABOUT_A_ROW = ("22", "23", "54", "44", "27", "P0", "21")
+
+
+def is_about_a_row(error: YbxError) -> bool:
+    return isinstance(error, ServerError) and error.sqlstate.startswith(_ABOUT_A_ROW)
+
+
+@dataclass(frozen=True)
+class TargetServer:
+    connection: Connection
+    dialect: Dialect
+    role: str
+    database: str
+    silences_triggers: bool
+
+    @classmethod
+    async def reach(cls, replicat: Replicat, purpose: str = "", host_turns: int = 0) -> Self:
+        settings = replicat.settings
+        address = Address(
+            settings.connection_options(), f"yb-extract {replicat.name}", settings.timeout_seconds
+        )
+        connection = await Connection.open(address.rotated(host_turns), purpose)
+        try:
+            dialect = await detect(connection)
+            [[role, database, commits]] = await connection.query(
+                "SELECT current_user, current_database(), current_setting('synchronous_commit')"
+            )
+            await connection.set(_settings(dialect, settings.timeout_seconds, commits or ""))
+            return cls(connection, dialect, role or "", database or "", await _silence_triggers(connection))
+        except BaseException:
+            connection.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    def __str__(self) -> str:
+        return f"{self.dialect}, database {self.database}"
+
+    @property
+    def grant_to_silence_triggers(self) -> str:
+        role = sql.name(self.role)
+        if isinstance(self.dialect, YugabyteDialect):
+            return f"GRANT yb_db_admin TO {role}"
+        if self.dialect.major >= 15:
+            return f"GRANT SET ON PARAMETER session_replication_role TO {role}"
+        return f"ALTER ROLE {role} SET session_replication_role = replica"
+
+
+def _settings(dialect: Dialect, timeout_seconds: float, synchronous_commit: str) -> dict[str, str]:
+    # If we freeze or vanish, the server must let go of our locks, the claim's among them.
+    settings = {
+        "lock_timeout": "0",
+        "idle_in_transaction_session_timeout": str(round(timeout_seconds * 1000)),
+    }
+    if not isinstance(dialect, YugabyteDialect):
+        settings["jit"] = "off"
+        if dialect.major >= 14:
+            settings["client_connection_check_interval"] = "1000"
+        if synchronous_commit == "off":  # a trail file may be purged once its rows are committed
+            settings["synchronous_commit"] = "local"
+    return settings
+
+
+async def _silence_triggers(connection: Connection) -> bool:
+    try:
+        await connection.set({"session_replication_role": "replica"})
+    except ServerError as error:
+        if error.sqlstate != _NOT_PERMITTED:
+            raise
+    return await connection.value("SELECT current_setting('session_replication_role')") == "replica"
+
+
+async def alter(connection: Connection, statement: str, table: str) -> None:
+    """Run DDL. A refusal that will not pass by itself stops us, with the statement for a DBA to see."""
+    try:
+        await connection.query(statement)
+    except ServerError as error:
+        if not (is_about_a_row(error) or error.sqlstate.startswith(("42", "2B", "0A", "3F", "55000"))):
+            raise
+        raise Unalterable(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"{table} cannot follow its source: {error.primary} ({error.sqlstate})",
+            f"remove that obstacle, or run this yourself: {statement}",
+            is_about_rows=is_about_a_row(error),
+        ) from None
+
+
+class Unalterable(YbxError):
+    def __init__(self, code: Code, message: str, fix: str, *, is_about_rows: bool) -> None:
+        super().__init__(code, message, fix)
+        self.is_about_rows = is_about_rows

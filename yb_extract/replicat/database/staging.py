@@ -1,0 +1,109 @@
+"""A load into a table that has rows: gathered aside as text, then merged in one transaction.
+
+The staging table's columns are named by the source's column numbers, so renames and drops pass it by.
+"""
+
+import hashlib
+import re
+from collections.abc import Collection
+
+from yb_extract.replicat.database.catalog import TargetTable
+from yb_extract.replicat.database.destination import Destination, Field, Mode
+from yb_extract.replicat.database.statements import join_methods
+from yb_extract.source import sql
+from yb_extract.source.connection import Connection
+from yb_extract.source.faults import ServerError
+from yb_extract.source.heartbeat import SCHEMA
+from yb_extract.trail import Column, Layout, Position
+
+_DUPLICATE = "23505"
+
+
+def name_for(replicat: str, load_begin: Position) -> str:
+    return f"{replicat.lower()}_load_{hashlib.sha256(str(load_begin).encode()).hexdigest()[:16]}"
+
+
+def _name(column: Column) -> str:
+    return f"c{column.attnum}"
+
+
+async def create(connection: Connection, name: str, layout: Layout) -> None:
+    table = sql.name(SCHEMA, name)
+    parts = [f"{_name(column)} text" for column in layout.columns]
+    key = [_name(column) for name in layout.key for column in layout.columns if column.name == name]
+    parts += [f"PRIMARY KEY ({', '.join(key)})"] if key else []
+    await connection.query(f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({', '.join(parts)})")
+    if not key:  # a publication of all tables would otherwise refuse our deletes
+        await connection.query(f"ALTER TABLE {table} REPLICA IDENTITY FULL")
+
+
+async def follow(connection: Connection, name: str, layout: Layout) -> None:
+    by_name = {column.name: column for column in layout.columns}
+    for change in layout.changes:
+        if change.kind == "add":
+            value = "NULL" if change.old_rows is None else sql.literal(change.old_rows)
+            column = _name(by_name[change.column])
+            await connection.query(
+                f"ALTER TABLE {sql.name(SCHEMA, name)} ADD IF NOT EXISTS {column} text DEFAULT {value}"
+            )
+
+
+def destination_of(layout: Layout, table: TargetTable) -> Destination:
+    columns = {column.name: column for column in table.columns}
+    fields = {c.name: Field(place, columns[_name(c)]) for place, c in enumerate(layout.columns)}
+    key = [fields[name] for name in layout.key]
+    return Destination(layout.qualified_name, table, len(fields), list(fields.values()), key, Mode.LOADING)
+
+
+async def merge(connection: Connection, name: str, layout: Layout, destination: Destination) -> None:
+    """Rows that are right already stay untouched, and so do the columns that only the target has."""
+    table, staged = destination.table, f"{sql.name(SCHEMA, name)} s"
+    values = {
+        field.name: field.cast(f"s.{_name(layout.columns[field.place])}") for field in destination.fields
+    }
+    insert = f"INSERT INTO {table.sql_name} ({', '.join(values)}) OVERRIDING SYSTEM VALUE"
+    insert += f" SELECT {', '.join(values.values())} FROM {staged}"
+    await connection.query(f"ANALYZE {sql.name(SCHEMA, name)}; {join_methods(scans=True)}")
+    key = destination.key
+    if (
+        key
+        and destination.is_key_unique
+        and {layout.columns[field.place].name for field in key} == set(layout.key)
+    ):
+        match = " AND ".join(field.equals(f"s.{_name(layout.columns[field.place])}") for field in key)
+        theirs = ", ".join(f"t.{name}" for name in values)
+        is_same = f"ROW({theirs})::text = ROW({', '.join(values.values())})::text"
+        await connection.query(
+            f"DELETE FROM {table.own_rows} t WHERE NOT EXISTS (SELECT FROM {staged} WHERE {match})"
+        )
+        updatable = [field.name for field in destination.fields if not field.column.is_always_identity]
+        assignments = ", ".join(f"{name} = {values[name]}" for name in updatable)
+        differing = f"{staged} WHERE {match} AND NOT {is_same}"
+        is_updated = bool(updatable) and await _passes(
+            connection, f"UPDATE {table.own_rows} t SET {assignments} FROM {differing}"
+        )
+        if not is_updated or len(updatable) < len(values):
+            await connection.query(f"DELETE FROM {table.own_rows} t USING {differing}")
+        await connection.query(f"{insert} WHERE NOT EXISTS (SELECT FROM {table.own_rows} t WHERE {match})")
+    else:
+        await connection.query(f"DELETE FROM {table.own_rows}; {insert}")
+    await connection.query(join_methods(scans=False))
+
+
+async def _passes(connection: Connection, update: str) -> bool:
+    """False if two rows swap the values of a unique column, which one UPDATE cannot do."""
+    try:
+        await connection.query(f"SAVEPOINT merge; {update}; RELEASE merge")
+    except ServerError as error:
+        if error.sqlstate != _DUPLICATE:
+            raise
+        await connection.query("ROLLBACK TO merge; RELEASE merge")
+        return False
+    return True
+
+
+async def drop_unused(connection: Connection, replicat: str, in_use: Collection[str]) -> None:
+    rows = await connection.query(f"SELECT tablename FROM pg_tables WHERE schemaname = '{SCHEMA}'")
+    for [name] in rows:
+        if name and name not in in_use and re.fullmatch(f"{replicat.lower()}_load_[0-9a-f]{{16}}", name):
+            await connection.query(f"DROP TABLE IF EXISTS {sql.name(SCHEMA, name)}")

@@ -1,0 +1,223 @@
+"""The set-based SQL that applies a table's changes, with the row count that each must report. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from yb_extract.replicat.database.destination import Destination, Field, Mode
+from yb_extract.replicat.database.rounds import Key, Round, keyed_rounds, keyless_effect
+from yb_extract.replicat.database.values import NOT_SENT, NULL, Row, array_literal, copy_text
+from yb_extract.source import sql
+from yb_extract.trail import Change
+from yb_extract.trail.state import Name
+
+# COPY costs a round trip of its own, which fewer rows do not repay.
+_FEWEST_ROWS_TO_COPY = 200
+# The values go in last, where no name can be taken for this mark.
+_VALUES = "\0"
+Tolerance = Literal["none", "counted", "any"]
+_TOLERANCE: dict[Mode, Tolerance] = {Mode.STRICT: "none", Mode.RESOLVING: "counted", Mode.LOADING: "any"}
+
+
+class Statement(Struct):
+    text: bytes
+    expected: int = 0
+    tolerance: Tolerance = "any"
+    """For another row count than the expected one."""
+    source: Name = ("", "")
+    copy_data: bytes | None = None
+
+
+def join_methods(*, scans: bool) -> str:
+    """A key's index is to be probed, whatever the planner's statistics say of a growing table."""
+    calls = (f"set_config('enable_{kind}join', '{scans}', true)" for kind in ("hash", "merge"))
+    return f"SELECT {', '.join(calls)}"
+
+
+def statements_for(destination: Destination, changes: Sequence[Change]) -> list[Statement]:
+    writer = _Writer(destination)
+    is_plain = destination.takes_plain_loads and len(destination.fields) == destination.width
+    if is_plain and all(change.op == "load" for change in changes):
+        return [writer.copy(b"\n".join([change._encoded for change in changes]) + b"\n", len(changes))]
+    destination.takes_plain_loads &= all(change.op == "load" for change in changes)
+    if destination.key:
+        rounds = keyed_rounds(changes, destination.width, [field.place for field in destination.key])
+        found = [statement for effect in rounds for statement in writer.apply(effect)]
+    else:
+        found = list(writer.apply_keyless(changes))
+    if destination.key and destination.is_key_unique:
+        return found
+    return [
+        Statement(join_methods(scans=True).encode()),
+        *found,
+        Statement(join_methods(scans=False).encode()),
+    ]
+
+
+class _Writer:
+    """In its statements `t` is the table and `v` the values: k0, k1… for keys, and c0, c1… by place."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._table = destination.table
+        self._key = destination.key
+        self._mode = destination.mode
+
+    def apply(self, effect: Round) -> Iterator[Statement]:
+        if effect.deletes:
+            yield self._delete(effect.deletes, len(effect.deletes))
+        # A unique index refuses a duplicate for us. In any other case we must look.
+        relies_on_index = self._mode == Mode.STRICT and self._destination.is_key_unique
+        if effect.absent:
+            yield self._require_absent(effect.absent)
+        if effect.moves:
+            yield from self._move(effect.moves, relies_on_index=relies_on_index)
+        yield from self._update(effect.updates, is_move=False)
+        if effect.inserts:
+            if not relies_on_index:
+                yield self._require_absent(effect.inserts)
+            yield self._insert(effect.inserts.values())
+
+    def apply_keyless(self, changes: Sequence[Change]) -> Iterator[Statement]:
+        """YugabyteDB has no ctid to tell equal rows apart, so all go, and those that stay come back."""
+        gone, new = keyless_effect(changes, self._destination.width)
+        if gone:
+            fields, names = self._destination.fields, self._all_names()
+            columns = self._columns(fields, gone) | {"copies": [b"%d" % count for count in gone.values()]}
+            theirs = ", ".join(f"t.{field.name}" for field in fields)
+            ours = ", ".join(f"v.c{field.place}::{field.column.type_name}" for field in fields)
+            old = ", ".join(f"(old).{name}" for name in names)
+            text = f"""WITH gone AS (
+                    DELETE FROM {self._table.own_rows} t USING {_VALUES}
+                    WHERE ROW({theirs})::text = ROW({ours})::text
+                    RETURNING ROW(t.*)::{self._table.sql_name} AS old, v.n, v.copies
+                ), ranked AS (
+                    SELECT old, row_number() OVER (PARTITION BY n) > copies::bigint AS stays FROM gone
+                ), back AS ({self._insert_into(names)} SELECT {old} FROM ranked WHERE stays)
+                SELECT FROM ranked WHERE NOT stays"""
+            yield self._statement(text, columns, gone.total())
+        if new:
+            yield self._insert(list(new.elements()))
+
+    def copy(self, data: bytes, rows: int) -> Statement:
+        names = ", ".join(field.name for field in self._destination.fields)
+        text = f"COPY {self._table.sql_name} ({names}) FROM STDIN"
+        return Statement(text.encode(), rows, self._insert_tolerance, self._destination.source, data)
+
+    @property
+    def _insert_tolerance(self) -> Tolerance:
+        return "any" if self._table.has_replica_triggers else "none"
+
+    def _insert(self, rows: Collection[Sequence[bytes]]) -> Statement:
+        fields = self._destination.fields
+        if len(rows) >= _FEWEST_ROWS_TO_COPY:
+            is_whole = len(fields) == self._destination.width
+            written = rows if is_whole else [[row[field.place] for field in fields] for row in rows]
+            return self.copy(copy_text(written), len(rows))
+        return self._statement(
+            self._insert_values(), self._columns(fields, rows), len(rows), self._insert_tolerance
+        )
+
+    def _insert_values(self) -> str:
+        fields = self._destination.fields
+        casts = ", ".join(field.cast(f"v.c{field.place}") for field in fields)
+        return f"{self._insert_into(field.name for field in fields)} SELECT {casts} FROM {_VALUES}"
+
+    def _insert_into(self, names: Iterable[str]) -> str:
+        return f"INSERT INTO {self._table.sql_name} ({', '.join(names)}) OVERRIDING SYSTEM VALUE"
+
+    def _delete(self, keys: Collection[Key], expected: int) -> Statement:
+        text = f"DELETE FROM {self._table.own_rows} t USING {_VALUES} WHERE {self._match(keys)}"
+        return self._statement(self._once_each(text) if expected else text, self._keys(keys), expected)
+
+    def _require_absent(self, keys: Collection[Key]) -> Statement:
+        if self._mode != Mode.STRICT:
+            return self._delete(keys, 0)
+        text = f"SELECT FROM {_VALUES}, {self._table.own_rows} t WHERE {self._match(keys)}"
+        return self._statement(text, self._keys(keys), 0)
+
+    def _move(self, moves: dict[Key, Row], *, relies_on_index: bool) -> Iterator[Statement]:
+        arrived = {tuple(row[field.place] for field in self._key): row for row in moves.values()}
+        if not relies_on_index:
+            # A key that only changes its spelling, as citext's can, is not in its own way.
+            both = self._keys(arrived, "k") | self._keys(moves, "o")
+            is_old = self._match(moves, "o")
+            in_the_way = f"{self._match(arrived)} AND ({is_old}) IS NOT TRUE"
+            text = f"SELECT FROM {_VALUES}, {self._table.own_rows} t WHERE {in_the_way}"
+            if self._mode != Mode.STRICT:
+                is_moving = f"EXISTS (SELECT FROM {self._table.own_rows} t WHERE {is_old})"
+                text = (
+                    f"DELETE FROM {self._table.own_rows} t USING {_VALUES} WHERE {in_the_way} AND {is_moving}"
+                )
+            yield self._statement(text, both, 0)
+        yield from self._update(moves, is_move=True)
+        if self._mode == Mode.RESOLVING:  # the row may have moved already, or never have been there
+            for statement in self._update(arrived, is_move=False):
+                statement.tolerance = "any"
+                yield statement
+
+    def _update(self, updates: dict[Key, Row], *, is_move: bool) -> Iterator[Statement]:
+        by_unsent: defaultdict[tuple[bool, ...], dict[Key, Row]] = defaultdict(dict)
+        for key, row in updates.items():
+            by_unsent[tuple([value is NOT_SENT for value in row]) if NOT_SENT in row else ()][key] = row
+        for unsent, rows in by_unsent.items():
+            sent = [field for field in self._destination.fields if not (unsent and unsent[field.place])]
+            changed = [field for field in sent if is_move or field not in self._key]
+            columns = self._keys(rows) | self._columns(changed, rows.values())
+            yield self._statement(self._update_text(changed, self._match(rows)), columns, len(rows))
+            if self._mode == Mode.RESOLVING and not is_move and sent == self._destination.fields:
+                is_missing = f"NOT EXISTS (SELECT FROM {self._table.own_rows} t WHERE {self._match(rows)})"
+                columns |= self._columns(sent, rows.values())
+                yield self._statement(f"{self._insert_values()} WHERE {is_missing}", columns, 0, "any")
+
+    def _update_text(self, changed: list[Field], match: str) -> str:
+        table = self._table
+        casts = {field.name: field.cast(f"v.c{field.place}") for field in changed}
+        if not changed:
+            return f"SELECT FROM {_VALUES}, {table.own_rows} t WHERE {match} GROUP BY v.n HAVING count(*) = 1"
+        if not any(field.column.is_always_identity for field in changed):
+            assignments = ", ".join(f"{name} = {cast}" for name, cast in casts.items())
+            return self._once_each(
+                f"UPDATE {table.own_rows} t SET {assignments} FROM {_VALUES} WHERE {match}"
+            )
+        # No UPDATE may set such a column.
+        names = self._all_names()
+        values = ", ".join(f"{casts.get(name, f't.{name}')} AS c{n}" for n, name in enumerate(names))
+        gone = f"DELETE FROM {table.own_rows} t USING {_VALUES} WHERE {match} RETURNING {values}"
+        return f"WITH gone AS ({gone}) {self._insert_into(names)} SELECT * FROM gone"
+
+    def _once_each(self, text: str) -> str:
+        """Without a unique index, a key that finds two rows could make up for one that finds none."""
+        if self._destination.is_key_unique:
+            return text
+        return f"WITH done AS ({text} RETURNING v.n) SELECT FROM done GROUP BY n HAVING count(*) = 1"
+
+    def _all_names(self) -> list[str]:
+        return [sql.name(column.name) for column in self._table.columns if not column.is_generated]
+
+    def _match(self, keys: Collection[Key], prefix: str = "k") -> str:
+        """KEYCOLS may be NULL. Allowing for that hampers the planner, so it is done only when one is."""
+        may_be_null = not all(f.column.not_null for f in self._key) and any(NULL in key for key in keys)
+        return " AND ".join(
+            f"({field.equals(value)} OR t.{field.name} IS NULL AND {value} IS NULL)"
+            if may_be_null
+            else field.equals(value)
+            for number, field in enumerate(self._key)
+            for value in [f"v.{prefix}{number}"]
+        )
+
+    def _keys(self, keys: Collection[Key], prefix: str = "k") -> dict[str, list[bytes]]:
+        return {f"{prefix}{number}": [key[number] for key in keys] for number in range(len(self._key))}
+
+    def _columns(self, fields: list[Field], rows: Collection[Sequence[bytes]]) -> dict[str, list[bytes]]:
+        return {f"c{place}": [row[place] for row in rows] for place in [field.place for field in fields]}
+
+    def _statement(
+        self, text: str, columns: dict[str, list[bytes]], expected: int, tolerance: Tolerance | None = None
+    ) -> Statement:
+        arrays = b", ".join(map(array_literal, columns.values()))
+        values = b"unnest(%b) WITH ORDINALITY AS v(%b, n)" % (arrays, ", ".join(columns).encode())
+        filled = text.encode().replace(_VALUES.encode(), values)
+        return Statement(filled, expected, tolerance or _TOLERANCE[self._mode], self._destination.source)

@@ -1,0 +1,113 @@
+"""A Replicat's own tables on the target: who may apply, the position, and the state of each copy."""
+
+import socket
+from collections.abc import Iterable
+
+import msgspec
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.database import catalog
+from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.target import Memory, Stored
+from yb_extract.source import sql
+from yb_extract.source.connection import Connection
+from yb_extract.source.faults import ServerError
+from yb_extract.source.heartbeat import SCHEMA
+from yb_extract.trail import Position
+from yb_extract.trail.state import Name
+
+VERSION = 1
+REPLICATS, TABLES, INDEXES = (
+    f"{SCHEMA}.{name}" for name in ("replicats", "replicat_tables", "replicat_indexes")
+)
+_DEFINITIONS = {
+    REPLICATS: "replicat text PRIMARY KEY, version int NOT NULL, run text NOT NULL, host text NOT NULL,"
+    " trail_id text, position text",
+    TABLES: "replicat text, source_schema text, source_table text, state text NOT NULL,"
+    " PRIMARY KEY (replicat, source_schema, source_table)",
+    INDEXES: "replicat text, table_schema text, table_name text, index_name text, statements text NOT NULL,"
+    " PRIMARY KEY (replicat, table_schema, index_name)",
+}
+_MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710")
+
+
+class Store:
+    def __init__(self, connection: Connection, replicat: str) -> None:
+        self._connection = connection
+        self._replicat = replicat
+        self.name = sql.literal(replicat)
+        self.is_ours = f"replicat = {self.name}"
+
+    async def missing_tables(self) -> list[str]:
+        found = await self._connection.query(
+            f"""SELECT nspname || '.' || relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE nspname = '{SCHEMA}'"""
+        )
+        return [name for name in _DEFINITIONS if [name] not in found]
+
+    async def create(self) -> None:
+        """It looks first, because even IF NOT EXISTS takes the right to create."""
+        statements = [] if await catalog.has_schema(self._connection, SCHEMA) else [f"CREATE SCHEMA {SCHEMA}"]
+        statements += [f"CREATE TABLE {name} ({_DEFINITIONS[name]})" for name in await self.missing_tables()]
+        for statement in statements:
+            try:
+                await self._connection.query(statement)
+            except ServerError as error:
+                if error.sqlstate not in _MADE_MEANWHILE:  # by another Replicat
+                    raise
+
+    async def claim(self, memory: Memory) -> None:
+        """The newest process wins. The row's lock makes it wait for its forerunner's last transaction."""
+        await self.read_position()
+        if not memory.has_claimed:
+            await self._connection.query(
+                f"""INSERT INTO {REPLICATS} (replicat, version, run, host)
+                    VALUES ({self.name}, {VERSION}, '{memory.run}', {sql.literal(socket.gethostname())})
+                    ON CONFLICT (replicat) DO UPDATE SET run = excluded.run, host = excluded.host"""
+            )
+            memory.has_claimed = True
+        elif not await self._connection.query(f"{self.hold_claim(memory)} RETURNING 1"):
+            raise self.displaced()
+
+    def hold_claim(self, memory: Memory) -> str:
+        """The first statement of every transaction. It changes one row, unless we have been displaced."""
+        return f"UPDATE {REPLICATS} SET version = {VERSION} WHERE {self.is_ours} AND run = '{memory.run}'"
+
+    def look_at_claim(self, memory: Memory) -> str:
+        return f"SELECT FROM {REPLICATS} WHERE {self.is_ours} AND run = '{memory.run}'"
+
+    def displaced(self) -> YbxError:
+        message = f"another copy of {self._replicat} has started on this target, or it was unregistered"
+        return YbxError(Code.OTHER_REPLICAT, message, "run one copy of it")
+
+    async def read_position(self) -> Stored | None:
+        rows = await self._connection.query(
+            f"SELECT version, trail_id, position FROM {REPLICATS} WHERE {self.is_ours}"
+        )
+        version, trail_id, position = rows[0] if rows else (None, None, None)
+        if int(version or 0) > VERSION:
+            message = f"{self._replicat}'s state on the target has version {version}"
+            raise YbxError(Code.TRAIL_TOO_NEW, message, "run a newer yb-extract")
+        return Stored(trail_id, Position.parse(position)) if trail_id and position else None
+
+    def write_position(self, stored: Stored) -> str:
+        values = f"trail_id = {sql.literal(stored.trail_id)}, position = '{stored.position}'"
+        return f"UPDATE {REPLICATS} SET {values} WHERE {self.is_ours}"
+
+    async def read_copies(self) -> dict[Name, Copy]:
+        rows = await self._connection.query(f"SELECT state FROM {TABLES} WHERE {self.is_ours}")
+        copies = (msgspec.json.decode(state or "", type=Copy) for [state] in rows)
+        return {copy.source: copy for copy in copies}
+
+    def write_copies(self, copies: Iterable[Copy]) -> str:
+        rows = (
+            ", ".join([self.name, *map(sql.literal, (*copy.source, msgspec.json.encode(copy).decode()))])
+            for copy in copies
+        )
+        return f"""INSERT INTO {TABLES} VALUES {", ".join(f"({row})" for row in rows)}
+                   ON CONFLICT (replicat, source_schema, source_table) DO UPDATE SET state = excluded.state"""
+
+    async def forget(self) -> None:
+        await self._connection.query(
+            "; ".join(f"DELETE FROM {table} WHERE {self.is_ours}" for table in (REPLICATS, TABLES))
+        )

@@ -1,0 +1,102 @@
+"""Rows as bytes, from the trail's encodings straight into SQL arrays and COPY text. No I/O.
+
+Text never holds a zero byte, and UTF-8 none of the three highest. So these can stand for what is not text,
+and a whole batch is escaped in a few passes.
+"""
+
+import re
+import struct
+from collections.abc import Iterable, Sequence
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.trail import Change
+from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_copy_line
+
+NULL, NOT_SENT, _NEXT_FIELD, _NEXT = b"\xff", b"\xfe", b"\xfd", b"\x00"
+Row = list[bytes]
+
+_INT32 = struct.Struct(">i").unpack_from
+_TEXT, _NULL, _OLD_KEY, _NEW_ROW = b"tnKN"
+_FIRST_VALUE = ROW_PREFIX_BYTES + 3
+_split_texts = re.compile(rb"t\x00...", re.DOTALL).split
+
+
+class ValueNotSent(Exception):
+    """A statement needs a value that the source did not send."""
+
+
+def images(change: Change, width: int) -> tuple[Row | None, Row | None]:
+    """The old and the new row."""
+    data = change._encoded
+    try:
+        if change.op == "load":
+            return None, _loaded_row(data)
+        if data[ROW_PREFIX_BYTES] == _NEW_ROW:
+            # Where every value is there, their lengths need not be read.
+            row = _split_texts(data[_FIRST_VALUE:])
+            if len(row) == width + 1:
+                del row[0]
+                return None, row
+            return None, _tuple(data, _FIRST_VALUE, width)[0]
+        before, offset = _tuple(data, _FIRST_VALUE, width)
+        if data[ROW_PREFIX_BYTES] == _OLD_KEY:
+            before = [NOT_SENT if value is NULL else value for value in before]
+        return before, _tuple(data, offset + 3, width)[0] if offset < len(data) else None
+    except (IndexError, ValueError, struct.error) as error:
+        message = f"the row at {change.position} does not fit its layout of {change.layout.name}"
+        raise YbxError(Code.TRAIL_DAMAGED, message) from error
+
+
+def _tuple(data: bytes, offset: int, width: int) -> tuple[Row, int]:
+    if data[offset - 2] << 8 | data[offset - 1] != width:
+        raise ValueError
+    row = []
+    for _ in range(width):
+        kind = data[offset]
+        if kind == _TEXT:
+            start = offset + 5
+            offset = start + _INT32(data, offset + 1)[0]
+            row.append(data[start:offset])
+        else:
+            row.append(NULL if kind == _NULL else NOT_SENT)
+            offset += 1
+    return row, offset
+
+
+def _loaded_row(line: bytes) -> Row:
+    if b"\\" not in line:
+        return line.split(b"\t")
+    return [NULL if value is None else value.encode() for value in decode_copy_line(line)]
+
+
+def overlay(row: Row, newer: Row) -> Row:
+    if NOT_SENT not in newer:
+        return newer
+    return [old if new is NOT_SENT else new for old, new in zip(row, newer, strict=True)]
+
+
+def array_literal(values: Iterable[bytes]) -> bytes:
+    text = _whole(_NEXT.join(values)).replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"'", b"''")
+    return b"'{%b}'::text[]" % (b'"%b"' % text.replace(_NEXT, b'","')).replace(b'"\xff"', b"NULL")
+
+
+def copy_text(rows: Iterable[Sequence[bytes]]) -> bytes:
+    text = _whole(_NEXT.join(map(_NEXT_FIELD.join, rows))) + _NEXT
+    for plain, escaped in (
+        (b"\\", b"\\\\"),
+        (b"\t", b"\\t"),
+        (b"\n", b"\\n"),
+        (b"\r", b"\\r"),
+        (NULL, b"\\N"),
+    ):
+        text = text.replace(plain, escaped)
+    return text.translate(_SEPARATORS)
+
+
+_SEPARATORS = bytes.maketrans(_NEXT_FIELD + _NEXT, b"\t\n")
+
+
+def _whole(text: bytes) -> bytes:
+    if NOT_SENT in text:
+        raise ValueNotSent
+    return text

@@ -1,0 +1,121 @@
+"""One session of the delivery loop: from the target's stored position, for as long as all goes well."""
+
+import asyncio
+import logging
+import time
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.cutter import Cutter, Piece
+from yb_extract.replicat.feed import Batch, Feed, newest_header
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.suspect import Suspect
+from yb_extract.replicat.tally import Tally
+from yb_extract.replicat.target import Stored, Target
+from yb_extract.trail import Position, Record, TableEvent
+from yb_extract.trail.marks import set_mark
+
+log = logging.getLogger(__name__)
+
+_LONGEST_GROUP_SECONDS = 1
+
+
+class Delivery:
+    def __init__(self, replicat: Replicat, target: Target, tally: Tally, suspect: Suspect | None) -> None:
+        self._replicat = replicat
+        self._tally = tally
+        self._suspect = suspect
+        self._cutter = Cutter(suspect.problem.position if suspect else None)
+        self._trail_id = ""
+        self._delivered: Position | None = None
+        self._is_whole = True
+        self._open_records = 0
+        self._opened_at = 0.0
+        self._delivered_micros = 0
+        self.target = target
+        self.committed: Position | None = None
+        self.committed_micros = 0
+        """The source's commit time up to which the target is complete."""
+        self.is_open = False
+        self.has_made_progress = False
+
+    async def run(self, interrupted: asyncio.Event, catch_up_to_micros: int | None) -> None:
+        await self._open()
+        feed = Feed(self._replicat.trail, self.committed, notices_end=catch_up_to_micros is not None)
+        try:
+            while not interrupted.is_set():
+                batch = await feed.next()
+                await self._take(batch)
+                if self._is_whole and catch_up_to_micros and _has_passed(batch, catch_up_to_micros):
+                    break
+            if self._is_whole:
+                await self._commit()
+        finally:
+            await feed.close()
+
+    async def _open(self) -> None:
+        replicat = self._replicat
+        self._trail_id = newest_header(replicat.trail).trail_id
+        stored = await self.target.open()
+        if stored and stored.trail_id != self._trail_id:
+            raise YbxError(
+                Code.TRAIL_FOREIGN,
+                f"{replicat.name}'s position on the target is not from the trail {replicat.trail.prefix}",
+                "correct EXTTRAIL, or forget the position with `yb-extract unregister NAME`",
+            )
+        self.committed = stored.position if stored else None
+        await asyncio.to_thread(set_mark, replicat.trail, replicat.name, self.committed)
+        self.is_open = True
+        log.info("%s delivers from %s", replicat.name, self.committed or "the start of the trail")
+
+    async def _take(self, batch: Batch) -> None:
+        if not batch.records:
+            self._is_whole, self._delivered_micros = True, batch.commit_micros
+            await self._commit()
+            await self.target.rest()
+            return
+        for piece in self._cutter.cut(batch.records):
+            await self._deliver(piece)
+        if self._is_whole:
+            self._delivered_micros = batch.commit_micros
+            is_full = self._open_records >= self._replicat.settings.group_rows
+            is_old = time.monotonic() - self._opened_at > _LONGEST_GROUP_SECONDS
+            if is_full or is_old or not self._open_records:
+                await self._commit()
+
+    async def _deliver(self, piece: Piece) -> None:
+        records = piece.records
+        if piece.stands_alone:
+            self._refuse_unmapped_partitions(records)
+            if self._is_whole:
+                await self._commit()
+        if self._suspect:
+            is_first = self._delivered is None and self.committed == self._suspect.after
+            records = self._suspect.with_gaps(records, is_first=is_first)
+        if not self._open_records:
+            self._opened_at = time.monotonic()
+        await self.target.deliver(records)
+        self._open_records += len(records)
+        self._delivered, self._is_whole = records[-1].position, piece.ends_whole
+        if piece.stands_alone and piece.ends_whole:
+            await self._commit()
+
+    async def _commit(self) -> None:
+        if self._open_records and (position := self._delivered):
+            await self.target.commit(Stored(self._trail_id, position))
+            self._tally.commit()
+            is_in_new_file = not self.committed or self.committed.sequence != position.sequence
+            self.committed, self._open_records, self.has_made_progress = position, 0, True
+            if is_in_new_file:
+                await asyncio.to_thread(set_mark, self._replicat.trail, self._replicat.name, position)
+        self.committed_micros = self._delivered_micros
+
+    def _refuse_unmapped_partitions(self, records: list[Record]) -> None:
+        for record in records:
+            if isinstance(record, TableEvent) and record.partition_of:
+                name = record.layout.qualified_name
+                if problem := self._replicat.unmapped_partition(name, record.partition_of):
+                    raise problem
+
+
+def _has_passed(batch: Batch, local_micros: int) -> bool:
+    return batch.is_final or (batch.look.local_micros >= local_micros and not batch.look.owes_loads)

@@ -1,0 +1,52 @@
+"""A trail's batches for an event loop: read in a thread, one ahead of the loop."""
+
+import asyncio
+
+from msgspec import Struct
+
+from yb_extract.service import lock
+from yb_extract.trail import Position, Record, TrailReader
+from yb_extract.trail.file import TrailFile
+from yb_extract.trail.format import FileHeader
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.records import CatalogLook
+
+
+class Batch(Struct):
+    records: list[Record]
+    """Empty at the trail's end."""
+    commit_micros: int
+    look: CatalogLook
+    is_final: bool
+    """The trail ends here, and no Extract is running to make it longer."""
+
+
+def newest_header(location: TrailLocation) -> FileHeader:
+    with TrailFile(location, max(location.sequences(), default=0)) as file:
+        return file.header
+
+
+class Feed:
+    def __init__(self, location: TrailLocation, after: Position | None, *, notices_end: bool) -> None:
+        self._location = location
+        self._reader = TrailReader(location.prefix, after=after, follow=True)
+        self._batches = self._reader.batches()
+        self._ahead: asyncio.Future[Batch] | None = None
+        self._notices_end = notices_end
+
+    async def next(self) -> Batch:
+        loop = asyncio.get_running_loop()
+        self._ahead = self._ahead or loop.run_in_executor(None, self._read)
+        batch = await asyncio.shield(self._ahead)
+        self._ahead = loop.run_in_executor(None, self._read)
+        return batch
+
+    async def close(self) -> None:
+        if self._ahead:
+            await asyncio.gather(self._ahead, return_exceptions=True)
+
+    def _read(self) -> Batch:
+        # Asked first, so that the reading sees all that a stopped Extract wrote.
+        is_unwritten = self._notices_end and lock.holder(self._location.lock) is None
+        records = next(self._batches)
+        return Batch(records, *self._reader.reached, is_final=is_unwritten and not records)

@@ -1,0 +1,122 @@
+"""A Replicat as the daemon runs it."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.delivery import Delivery
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.suspect import RowProblem, Suspect, find_later_gap
+from yb_extract.replicat.tally import Tally
+from yb_extract.replicat.target import Memory
+from yb_extract.replicat.targets import make_target
+from yb_extract.service.daemon import Restart
+from yb_extract.service.status import Status
+from yb_extract.trail.layout import display_name
+from yb_extract.trail.state import TableState
+
+log = logging.getLogger(__name__)
+
+
+class ReplicatProgram:
+    def __init__(self, read: Callable[[], Replicat], *, until_caught_up: bool) -> None:
+        self._read = read
+        self._replicat = read()
+        self._catch_up_to_micros = time.time_ns() // 1000 if until_caught_up else None
+        self._tally = Tally()
+        self._memory = Memory()
+        self._delivery: Delivery | None = None
+        self._suspect: Suspect | None = None
+        self._is_seeking_gap = False
+        self.folder = self._replicat.folder
+
+    def first_status(self) -> Status:
+        return Status(self._replicat.name, "REPLICAT", trail=str(self._replicat.settings.trail))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self._replicat.locked()
+
+    async def run_session(self, interrupted: asyncio.Event) -> None:
+        try:
+            await self._deliver(interrupted)
+        except RowProblem as problem:
+            await self._investigate(problem)
+            raise Restart from problem
+        if not interrupted.is_set():
+            self._require_loads_done()
+            log.info("%s has caught up", self._replicat.name)
+
+    async def _deliver(self, interrupted: asyncio.Event) -> None:
+        target = make_target(self._replicat, self._tally, self._memory)
+        self._delivery = delivery = Delivery(self._replicat, target, self._tally, self._suspect)
+        try:
+            await delivery.run(interrupted, self._catch_up_to_micros)
+        finally:
+            self._tally.roll_back()
+            await target.close()
+
+    async def _investigate(self, problem: RowProblem) -> None:
+        """First commit all that comes before the row's transaction. If it fails again, look for a reason."""
+        suspect, after = self._suspect, self._delivery.committed if self._delivery else None
+        if suspect is None or (suspect.problem.position, suspect.after) != (problem.position, after):
+            self._suspect = Suspect(
+                problem, after, suspect.gaps if suspect and suspect.after == after else []
+            )
+            return
+        self._is_seeking_gap = True
+        try:
+            gap = await find_later_gap(self._replicat.trail, problem)
+        finally:
+            self._is_seeking_gap = False
+        if gap is None or any(known.position == gap.position for known in suspect.gaps):
+            raise problem
+        log.warning("%s; the trail explains it further on: %s", problem.message, gap.reason)
+        suspect.gaps.append(gap)
+
+    def _require_loads_done(self) -> None:
+        status = self.first_status()
+        self.describe(status)
+        if loading := [
+            display_name(t.schema, t.table) for t in status.tables if t.state == TableState.LOADING
+        ]:
+            message = f"the trail ends in the middle of a load of {', '.join(loading)}"
+            raise YbxError(Code.INTERRUPTED, message, "start the trail's Extract, and run this again")
+
+    def forget_session(self) -> bool:
+        delivery, self._delivery = self._delivery, None
+        return delivery is not None and delivery.has_made_progress
+
+    def take_new_settings(self) -> None:
+        replicat = self._read()
+        if replicat.settings.trail != self._replicat.settings.trail:
+            raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL cannot change while running")
+        if replicat.settings.targetdb != self._replicat.settings.targetdb:
+            raise YbxError(Code.PARAMETER_INVALID, "TARGETDB cannot change while running")
+        self._replicat = replicat
+
+    def describe(self, status: Status) -> bool:
+        delivery, status.waiting_for = self._delivery, None
+        if delivery is None:
+            return False
+        known_tables = status.tables
+        delivery.target.describe(status)
+        if not delivery.is_open:
+            status.tables = known_tables
+            return False
+        if self._is_seeking_gap:
+            status.waiting_for = "the Extract's next look at the catalog, which may explain a collision"
+        status.healthy = status.waiting_for is None
+        status.position = str(delivery.committed) if delivery.committed else None
+        if delivery.committed_micros:
+            status.lag_seconds = round(max(0, time.time() - delivery.committed_micros / 1e6), 3)
+        for table in status.tables:
+            table.counts = dict(self._tally.committed.get((table.schema, table.table), Counter()))
+            table.bytes = table.counts.pop("bytes", 0)
+        return True
+
+    async def finish(self) -> None:
+        """Each session closes its own target."""
