@@ -2,14 +2,23 @@ from itertools import product
 from zlib import crc32
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.support.containers import IMAGES, yugabyte_container
 from tests.support.extract import Extract
 from tests.support.servers import fresh_database, quick_postgres
 from tests.support.sources import LSN_TYPES, RELEASES, Source, cluster_source, double_source
 
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.register_profile("soak", settings.get_profile("quick"), derandomize=False, max_examples=10_000)
+settings.load_profile("quick")
+
 
 def pytest_addoption(parser):
+    parser.addoption("--fuzz-inputs", type=int, default=600, help="how many spoiled inputs each parser gets")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="the first input's seed")
     parser.addoption("--matrix", action="store_true", help="run each portable test with both LSN types")
     parser.addoption(
         "--yugabyte-url", help="run the portable tests on this cluster, in databases of their own"

@@ -22,6 +22,8 @@ from yb_extract.trail.tuples import NOT_SENT, ROW_PREFIX_BYTES, decode_images
 
 _ROUTE_END = XLOG_HEADER_BYTES + ROW_PREFIX_BYTES
 _FRAMED_TRANSACTION = fmt.RECORD_LENGTH.pack(fmt.TRANSACTION.size)
+_NO_TRANSACTION = b"-"
+"""Not empty, so that a stray row is caught at no cost to the others."""
 
 
 class Tap(Protocol):
@@ -158,6 +160,8 @@ class Capture:
             raise pgoutput.violation("a transaction begins inside another")
         lsn, timestamp, xid = BEGIN_FIELDS.unpack_from(message, XLOG_HEADER_BYTES + 1)
         micros = self._dialect.commit_micros(timestamp)
+        if micros not in fmt.TIMES_MICROS:
+            raise pgoutput.violation("a commit's time is no date")
         progress = self._buffer.progress
         self.in_transaction = True
         self._is_duplicate = lsn <= progress.commit_lsn
@@ -179,6 +183,8 @@ class Capture:
 
     def _write_begin(self) -> None:
         """Put off until the first record, so that a transaction with nothing for us leaves no trace."""
+        if not self.in_transaction:
+            raise pgoutput.violation("a row outside a transaction")
         self._buffer.records += self._unwritten_begin
         self._unwritten_begin = b""
 
@@ -198,6 +204,7 @@ class Capture:
             self._tapped_now.pop().on_commit()
         if not self._unwritten_begin:
             self._buffer.records += _FRAMED_TRANSACTION + fmt.TRANSACTION.pack(fmt.COMMIT, lsn, micros, xid)
+        self._unwritten_begin = _NO_TRANSACTION
         self._buffer.end_whole(Progress(self._dialect.lsn_to_confirm(lsn, end_lsn), lsn, micros))
         if self._beat is None:
             return None

@@ -40,11 +40,15 @@ class BlockDecoder:
                 records.append(Change(op, position, layout, names, record))
             elif kind in (fmt.BEGIN, fmt.COMMIT):
                 _, lsn, micros, xid = fmt.TRANSACTION.unpack(record)
+                if micros not in fmt.TIMES_MICROS:
+                    raise ValueError("a commit's time is no date")
                 records.append(
                     Boundary("begin" if kind == fmt.BEGIN else "commit", position, lsn, micros, xid)
                 )
             elif kind == fmt.LOAD:
                 layout, names = self._layouts[record[1:ROW_PREFIX_BYTES]]
+                if len(records) + record.count(b"\n", ROW_PREFIX_BYTES) > fmt.MOST_RECORDS:
+                    raise ValueError("a block has too many rows")
                 lines = record[ROW_PREFIX_BYTES:].split(b"\n")[:-1]
                 records += [
                     Change("load", Position(sequence, offset, index), layout, names, line)

@@ -19,6 +19,15 @@ from yb_extract.trail.state import TrailState
 
 _SEARCH_BYTES = 1 << 20
 _LARGEST_HEADER_BYTES = 1 << 20
+_UNDECODABLE = (
+    ValueError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    struct.error,
+    msgspec.DecodeError,
+    zstandard.ZstdError,
+)
 
 
 def missing_file(location: TrailLocation, sequence: int) -> YbxError:
@@ -99,7 +108,7 @@ class TrailFile:
         """Bytes that pass their checksum and still make no sense are damage too."""
         try:
             yield
-        except (ValueError, LookupError, OverflowError, struct.error, zstandard.ZstdError) as error:
+        except _UNDECODABLE as error:
             raise self.damage(offset, f"its content cannot be decoded ({error})") from error
 
     def walk(self, offset: int) -> Iterator[tuple[BlockHeader | None, int]]:
@@ -116,6 +125,8 @@ class TrailFile:
                 return
 
     def payload(self, block: BlockHeader) -> Payload | None:
+        if block.end > self.size:
+            return None
         stored = self.read(block.offset + fmt.BLOCK_HEADER_BYTES, block.stored_bytes)
         if len(stored) != block.stored_bytes or crc32(stored) != block.payload_checksum:
             return None

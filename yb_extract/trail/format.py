@@ -33,6 +33,12 @@ TRANSACTION = struct.Struct(">BQqI")
 CATALOG_LOOK = struct.Struct(">Bq?")
 BEGIN, COMMIT, INSERT, UPDATE, DELETE, TRUNCATE, LOAD, STATE, LOOK = b"BCIUDTLSk"
 
+MOST_BLOCK_BYTES = (1 << 30) + (1 << 26)
+"""Room for the largest row that a server can send. More is refused before it is unpacked."""
+MOST_RECORDS = 1_000_000
+TIMES_MICROS = range(-62_135_510_400_000_000, 253_402_214_400_000_000)
+"""The years 1 to 9999, in any time zone."""
+
 _WORTH_COMPRESSING_BYTES = 256
 _ZSTD_LEVEL = 1
 
@@ -96,6 +102,8 @@ def new_compressor() -> zstandard.ZstdCompressor:
 def unpack(payload: Payload, decompressor: zstandard.ZstdDecompressor | None = None) -> bytes:
     if not payload.flags & COMPRESSED:
         return payload.stored
+    if payload.raw_bytes > MOST_BLOCK_BYTES:
+        raise ValueError(f"a block of {payload.raw_bytes} bytes is too big")
     if zstandard.frame_content_size(payload.stored) != payload.raw_bytes:
         raise ValueError("the compressed size differs from the block's")
     return (decompressor or zstandard.ZstdDecompressor()).decompress(payload.stored)
@@ -128,6 +136,8 @@ def decode_block_header(data: bytes, salt: int, offset: int) -> BlockHeader | No
     if not data.startswith(BLOCK_MAGIC) or data != _sealed(fields, salt, offset):
         return None
     _, flags, stored, raw, checksum, snapshot_offset, *progress = _BLOCK_FIELDS.unpack(fields)
+    if progress[-1] not in TIMES_MICROS:
+        return None
     return BlockHeader(offset, flags, stored, raw, checksum, snapshot_offset, Progress(*progress))
 
 
@@ -140,13 +150,16 @@ def frame(record: bytes) -> bytes:
 
 
 def split_records(raw: bytes) -> Iterator[bytes]:
-    offset, size, length_at = 0, len(raw), RECORD_LENGTH.unpack_from
-    while offset < size:
-        start = offset + RECORD_LENGTH.size
+    offset, size, length_at, length_bytes = 0, len(raw), RECORD_LENGTH.unpack_from, RECORD_LENGTH.size
+    for _ in range(MOST_RECORDS + 1):
+        if offset == size:
+            return
+        start = offset + length_bytes
         offset = start + length_at(raw, offset)[0]
         if not start < offset <= size:
             raise ValueError("a record's length does not fit its block")
         yield raw[start:offset]
+    raise ValueError("a block has too many records")
 
 
 def encode_state_update(update: StateUpdate) -> bytes:

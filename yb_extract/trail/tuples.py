@@ -3,18 +3,21 @@
 import re
 import struct
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 from msgspec import UNSET, UnsetType
 
 NOT_SENT: Final = UNSET
 Value = str | None | UnsetType
 
-_INT32 = struct.Struct(">i").unpack_from
+_LENGTH = struct.Struct(">I").unpack_from
 _TEXT, _NULL, _UNCHANGED = b"tnu"
 _OLD_KEY, _OLD_ROW, _NEW_ROW = b"KON"
 ROW_PREFIX_BYTES = 5
 """A row message opens with its kind and its relation's OID."""
+_SHORT_TEXT = b"t\0\0\0"
+_split_short_texts = re.compile("t\0\0\0.", re.DOTALL).split
+_FIRST_COLUMN = ROW_PREFIX_BYTES + 3
 
 
 def decode_tuple(data: bytes, offset: int) -> tuple[list[Value], int]:
@@ -26,9 +29,7 @@ def decode_tuple(data: bytes, offset: int) -> tuple[list[Value], int]:
         kind = data[offset]
         if kind == _TEXT:
             start = offset + 5
-            offset = start + _INT32(data, offset + 1)[0]
-            if offset < start:
-                raise ValueError("a value has a negative length")
+            offset = start + _LENGTH(data, offset + 1)[0]
             values.append(data[start:offset].decode())
         elif kind in (_NULL, _UNCHANGED):
             values.append(None if kind == _NULL else NOT_SENT)
@@ -40,11 +41,31 @@ def decode_tuple(data: bytes, offset: int) -> tuple[list[Value], int]:
     return values, offset
 
 
+def _short_texts(message: bytes) -> list[Any] | None:
+    """The values of a lone tuple, if all are short ASCII texts. Splitting them is quicker than a walk.
+
+    The server's text never holds a NUL, so the opening of a short value cannot occur inside another.
+    """
+    count = message[ROW_PREFIX_BYTES + 1] << 8 | message[ROW_PREFIX_BYTES + 2]
+    if (
+        message.count(_SHORT_TEXT, _FIRST_COLUMN) != count
+        or not (columns := message[_FIRST_COLUMN:]).isascii()
+    ):
+        return None
+    values = _split_short_texts(columns.decode())
+    if values.pop(0) or len(values) != count or not count:
+        return None
+    last_bytes = len(values[-1])
+    return values if columns[-1 - last_bytes] == last_bytes else None
+
+
 def decode_images(message: bytes) -> tuple[list[Value] | None, list[Value] | None]:
     """The old and new row of an Insert, Update or Delete message."""
     before = after = None
     offset = ROW_PREFIX_BYTES
     marker = message[offset]
+    if marker == _NEW_ROW and (after := _short_texts(message)):
+        return None, after
     if marker in (_OLD_KEY, _OLD_ROW):
         before, offset = decode_tuple(message, offset + 1)
         if marker == _OLD_KEY:

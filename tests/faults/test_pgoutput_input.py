@@ -1,0 +1,144 @@
+"""Whatever a server sends, the capture loop writes a sound trail or stops with a code."""
+
+import logging
+import struct
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.faults.fuzzing import fuzz, spoil_some
+from tests.support.trails import encode_tuple, table
+from yb_extract.errors import Code, YbxError
+from yb_extract.extract.capture import Capture, NeedsCatalog
+from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.relations import RelationCache
+from yb_extract.extract.scope import Scope
+from yb_extract.params.names import Selection, TablePattern
+from yb_extract.source import pgoutput
+from yb_extract.source.dialect import Dialect
+from yb_extract.source.dialect.yugabyte import Release, YugabyteDialect
+from yb_extract.source.heartbeat import Token
+from yb_extract.source.pgoutput import Relation, WireColumn
+from yb_extract.trail.buffer import TrailBuffer
+from yb_extract.trail.decoder import BlockDecoder
+from yb_extract.trail.state import Progress, Registration, SlotIdentity, SourceIdentity, TrailState
+from yb_extract.trail.tuples import NOT_SENT, decode_copy_line, decode_images, encode_copy_field
+
+DIALECTS = [Dialect(150000), YugabyteDialect(150012, Release((2025, 2, 0, 0)))]
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0")) | st.builds(
+    str.__mul__, st.sampled_from("tnu\n\\é"), st.sampled_from([0, 1, 116, 127, 128, 255, 256, 29696])
+)
+TUPLES = st.lists(TEXT, max_size=5) | st.lists(TEXT | st.sampled_from([None, ...]), max_size=5)
+OIDS = st.integers(0, 2**32 - 1)
+
+
+def encode_relation(relation):
+    head = f"{relation.schema}\0{relation.table}\0{relation.replica_identity}".encode()
+    columns = (
+        bytes([c.is_key]) + c.name.encode() + struct.pack(">xIi", c.type_oid, c.type_modifier)
+        for c in relation.columns
+    )
+    return (
+        b"R" + relation.relation_id.to_bytes(4) + head + len(relation.columns).to_bytes(2) + b"".join(columns)
+    )
+
+
+def relation(relation_id, name, *columns):
+    described = tuple(WireColumn(column, 25, -1, column == columns[0]) for column in columns)
+    return encode_relation(Relation(relation_id, "public", name, "d", described))
+
+
+def transaction(lsn, *messages):
+    begin, commit = struct.pack(">cQqI", b"B", lsn, lsn, 7), struct.pack(">cxQQq", b"C", lsn, lsn + 1, lsn)
+    return [b"w" + bytes(24) + message for message in (begin, *messages, commit)]
+
+
+def row(kind, relation_id, **tuples):
+    return kind + relation_id.to_bytes(4) + b"".join(k.encode() + encode_tuple(*v) for k, v in tuples.items())
+
+
+INSERT = row(b"I", 1, N=["1", "a"])
+STREAM = [
+    *transaction(10, relation(1, "t", "id", "v"), INSERT, row(b"I", 1, N=["2", None])),
+    struct.pack(">cQq?", b"k", 15, 0, True),
+    *transaction(
+        20, row(b"U", 1, K=["1", None], N=["3", ...]), row(b"D", 1, O=["2", "é"]), b"Y\0\0\0\1a\0b\0"
+    ),
+    *transaction(30, relation(9, "heartbeat", "extract_name", "token"), row(b"U", 9, N=["EXT1", "1:run:2"])),
+    *transaction(40, relation(2, "new", "id"), row(b"I", 2, N=["1"]), b"T" + struct.pack(">IxII", 2, 1, 2)),
+    *transaction(50, relation(1, "t", "id", "v", "w"), row(b"U", 1, N=["3", "b", ""])),
+]
+
+
+def capture(messages, dialect=DIALECTS[0]):
+    """The records that a reader would get, once the loop has had `messages` as the pump gives them."""
+    source, slot = SourceIdentity("PostgreSQL", "1", "shop", 1), SlotIdentity("s", "pgoutput")
+    state = TrailState(Registration(source, slot, ("p",), True, 0), {1: table(1, "t")})
+    decoder, ledger = BlockDecoder(state), Ledger(state, TrailBuffer(Progress()))
+    scope = Scope("EXT1", Selection([TablePattern.parse("public.*")]), dialect, "pgoutput", None, None)
+    relations = RelationCache(ledger, scope, lambda _: "")
+    loop, messages = Capture(ledger, relations, dialect, 9, Token(1, "run", 1), "EXT1"), iter(messages)
+    while pause := loop.feed(messages):
+        if isinstance(pause, NeedsCatalog):
+            relations.reconcile(pause.relation, None, is_trusted=True)
+            loop.accept(pause.relation.relation_id)
+            messages = chain([pause.message], messages)
+    return [record for block in ledger.buffer.take() for record in decoder.decode(block.content, 0, 0)]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=str)
+def test_a_spoiled_stream_gives_whole_transactions_or_a_coded_error(dialect, seeds, caplog):
+    caplog.set_level(logging.ERROR)
+
+    def attempt(chance):
+        is_open = False
+        for record in capture(spoil_some(STREAM, chance), dialect):
+            if record.op in ("begin", "commit"):
+                assert is_open == (record.op == "commit")
+                is_open = not is_open
+            elif record.op in ("insert", "update", "delete"):
+                assert is_open
+                assert set(record.after or ()) <= set(record.layout.column_names)
+        assert not is_open
+
+    assert [record.op for record in capture(STREAM, dialect)].count("commit") == 4
+    assert set(fuzz(attempt, seeds)) >= {None, Code.PROTOCOL_VIOLATION} or len(seeds) == 1
+
+
+@pytest.mark.parametrize("before", [[], transaction(20)], ids=["a commit", "an empty transaction"])
+def test_a_row_outside_a_transaction_is_refused_on_the_fast_path_too(before):
+    with pytest.raises(YbxError, match="outside a transaction"):
+        capture([*STREAM[:5], *before, b"w" + bytes(24) + INSERT])
+
+
+@given(st.none() | TUPLES, TUPLES)
+def test_tuples_come_back_as_they_were_sent(old, new):
+    def decoded(values):
+        return values and [NOT_SENT if value is ... else value for value in values]
+
+    message = row(b"U", 1, N=new) if old is None else row(b"U", 1, O=old, N=new)
+    assert decode_images(message) == (decoded(old), decoded(new))
+    with pytest.raises(pgoutput.MALFORMED):
+        decode_images(message[:-1])
+
+
+@given(st.lists(st.none() | TEXT, min_size=1, max_size=5))
+def test_copy_lines_come_back_as_they_were_written(values):
+    line = b"\t".join(map(encode_copy_field, values))
+    assert (b"\n" in line, list(decode_copy_line(line))) == (False, values)
+
+
+@given(
+    st.builds(
+        Relation,
+        OIDS,
+        TEXT,
+        TEXT,
+        st.sampled_from("dnfic"),
+        st.lists(st.builds(WireColumn, TEXT, OIDS, st.integers(-1, 2**31 - 1), st.booleans())).map(tuple),
+    )
+)
+def test_relations_come_back_as_they_were_sent(sent):
+    assert pgoutput.decode_relation(encode_relation(sent)) == sent
