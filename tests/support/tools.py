@@ -3,14 +3,16 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 
 def tool(name):
-    if found := shutil.which(name):
+    unpacked = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yb-extract/tools/bin"
+    if found := shutil.which(name) or shutil.which(name, path=unpacked):
         return found
-    reason = f"{name} is not on PATH; `scripts/test-tools.sh` installs it and prints its folder"
+    reason = f"{name} is missing; `scripts/test-tools.sh` installs it"
     return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 
