@@ -2,8 +2,11 @@
 
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && { echo $$p; break; }; done)
-BIN := .venv/bin
-WITH_POSTGRES := bin=$$(scripts/postgres.sh) && YB_EXTRACT_PG_BIN=$$bin
+# Another Python needs an environment of its own: make test PYTHON=python3.13 VENV=.venv-3.13
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Another server: make test POSTGRES=18
+WITH_POSTGRES := bin=$$(scripts/postgres.sh $(POSTGRES)) && YB_EXTRACT_PG_BIN=$$bin
 # More workers than cores, because the tests mostly wait.
 WORKERS ?= 6
 # The tests start Python many times, and it should compile each module once.
@@ -11,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-matrix test-yugabyte lint bench lock
 
-demo: .venv/run-installed
+demo: $(VENV)/run-installed
 	@$(WITH_POSTGRES) $(BIN)/yb-extract demo
 
-test: .venv/dev-installed
+test: $(VENV)/dev-installed
 	export YB_EXTRACT_PG11_BIN=$$(scripts/postgres.sh 11) && $(WITH_POSTGRES) $(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 # Each portable test on each release with both LSN types, and each command in a new interpreter.
@@ -22,17 +25,17 @@ test-matrix:
 	TEST_FRESH_PROCESSES=1 $(MAKE) test ARGS="--matrix $(ARGS)"
 
 # In Docker, or with YUGABYTE_URL=postgresql://yugabyte@host:5433/yugabyte on a cluster made for testing.
-test-yugabyte: .venv/dev-installed
+test-yugabyte: $(VENV)/dev-installed
 	$(BIN)/pytest tests/integration/portable --timeout 1200 \
 		$(if $(YUGABYTE_URL),--yugabyte-url "$$YUGABYTE_URL",--yugabyte-docker) $(ARGS)
 
-lint: .venv/dev-installed
+lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/dev-installed
+bench: $(VENV)/dev-installed
 	$(WITH_POSTGRES) $(BIN)/python -m benchmarks $(ARGS)
 
 LOCK := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
@@ -42,13 +45,13 @@ lock:
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "yb-extract needs Python 3.11 or later" >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/run-installed: requirements.lock pyproject.toml | $(BIN)/pip
+$(VENV)/run-installed: requirements.lock pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
-.venv/dev-installed: requirements-dev.lock .venv/run-installed
+$(VENV)/dev-installed: requirements-dev.lock $(VENV)/run-installed
 	$(BIN)/pip install --quiet -r requirements-dev.lock
 	@touch $@

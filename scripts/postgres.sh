@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prints a folder with PostgreSQL's server programs, installing them first if there are none.
-# With the argument 11 it is PostgreSQL 11, whose catalog YugabyteDB 2024.2 has.
+# An argument asks for that major version, such as 11, whose catalog YugabyteDB 2024.2 has.
 set -euo pipefail
 
 # Under root the server runs as nobody, who cannot see into root's home folder.
@@ -22,11 +22,12 @@ from_conda_forge() {
     done
 }
 
-if [ "${1:-}" = 11 ]; then
-    print_if_found "${YB_EXTRACT_PG11_BIN:-}" /usr/lib/postgresql/11/bin "$cache/postgresql-11/bin"
-    from_conda_forge 11
-    echo "PostgreSQL 11 needs micromamba, mamba or conda; without it, its test is skipped." >&2
-    exit 0
+if [ -n "${1:-}" ]; then
+    chosen=YB_EXTRACT_PG$1_BIN
+    print_if_found "${!chosen:-}" "/usr/lib/postgresql/$1/bin" "/usr/pgsql-$1/bin" "$cache/postgresql-$1/bin"
+    from_conda_forge "$1"
+    echo "PostgreSQL $1 needs micromamba, mamba or conda, or its folder in $chosen." >&2
+    exit 1
 fi
 
 look() {

@@ -45,7 +45,7 @@ def payload_of(records):
 
 
 def forge(trail, payloads, tamper=lambda part: part):
-    """Write a file whose checksums are all right, whatever `tamper` does to each part. Returns the offsets."""
+    """Write a file with right checksums, whatever `tamper` does to each part. Returns the offsets."""
     body = tamper(msgspec.json.encode(HEADER))
     data = fmt.FILE_PREFIX.pack(fmt.FILE_MAGIC, fmt.VERSION, len(body)) + body
     data += crc32(data).to_bytes(4)
