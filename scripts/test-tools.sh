@@ -41,7 +41,7 @@ from_debian() {
 }
 
 from_conda_forge() {
-    local package=$1 root=$cache/conda-$1
+    local package=$1 root=$cache/conda-${1%=*}
     shift
     for tool in micromamba mamba conda; do
         has "$tool" || continue
@@ -70,6 +70,6 @@ systemd=(systemd-analyze systemd-sysusers systemd-tmpfiles)
 has "${prometheus[@]}" || from_debian prometheus "${prometheus[@]}" ||
     from_conda_forge prometheus "${prometheus[@]}" || give_up Prometheus
 has "${systemd[@]}" || from_debian systemd "${systemd[@]}" || give_up systemd
-has java || install_java || from_conda_forge openjdk java || give_up Java
+has java || install_java || from_conda_forge openjdk=17 java || give_up Java
 has openssl || from_debian openssl openssl || from_conda_forge openssl openssl || give_up OpenSSL
 echo "$cache/bin"

@@ -35,6 +35,7 @@ class Delivery:
         self.committed: Position | None = None
         self.committed_micros = 0
         """The source's commit time up to which the target is complete."""
+        self.reading_since: float | None = None
         self.is_open = False
         self.has_made_progress = False
 
@@ -43,7 +44,9 @@ class Delivery:
         feed = Feed(self._replicat.trail, self.committed, notices_end=catch_up_to_micros is not None)
         try:
             while not interrupted.is_set():
+                self.reading_since = time.monotonic()
                 batch = await feed.next()
+                self.reading_since = None
                 await self._take(batch)
                 if self._is_whole and catch_up_to_micros and _has_passed(batch, catch_up_to_micros):
                     break

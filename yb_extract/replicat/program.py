@@ -109,7 +109,9 @@ class ReplicatProgram:
             return False
         if self._is_seeking_gap:
             status.waiting_for = "the Extract's next look at the catalog, which may explain a collision"
-        status.healthy = status.waiting_for is None
+        reading_seconds = time.monotonic() - delivery.reading_since if delivery.reading_since else 0
+        is_disk_silent = reading_seconds > self._replicat.settings.timeout_seconds / 2
+        status.healthy = status.waiting_for is None and not is_disk_silent
         status.position = str(delivery.committed) if delivery.committed else None
         if delivery.committed_micros:
             status.lag_seconds = round(max(0, time.time() - delivery.committed_micros / 1e6), 3)
