@@ -1,10 +1,12 @@
 """The capture loop with no server: a test writes the messages, and reads the records that come out."""
 
 import struct
+from itertools import chain
 from pathlib import Path
 
 from tests.support.trails import encode_tuple
-from yb_extract.extract.capture import Capture
+from yb_extract.extract.capture import Capture, NeedsCatalog
+from yb_extract.extract.holdback import Holdback
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
 from yb_extract.extract.scope import Scope
@@ -25,8 +27,17 @@ def row(kind, relation_id, *values):
     return kind + relation_id.to_bytes(4) + (b"K" if kind == b"D" else b"N") + encode_tuple(*values)
 
 
+def relation(relation_id, name, *columns):
+    described = b"".join(
+        bytes([c == "id"]) + c.encode() + b"\0" + struct.pack(">Ii", 25, -1) for c in columns
+    )
+    return (
+        b"R" + relation_id.to_bytes(4) + f"public\0{name}\0d".encode() + len(columns).to_bytes(2) + described
+    )
+
+
 class Stream:
-    def __init__(self, *tables, lines="TABLE public.*;"):
+    def __init__(self, *tables, lines="TABLE public.*;", folder=Path()):
         text = f"EXTRACT EXT1\nSOURCEDB postgresql:///shop\nEXTTRAIL ea\n{lines}"
         settings = parse_settings(text.split("\n"), Path("EXT1.prm"), Path(), "EXT1", {}, EXTRACT)
         registration = Registration(SourceIdentity("", "", "", 0), SlotIdentity("", ""), (), True, 0)
@@ -34,6 +45,8 @@ class Stream:
         dialect = Dialect(150000)
         self.ledger = Ledger(state, TrailBuffer(Progress()))
         relations = RelationCache(self.ledger, Scope.of(settings, dialect, state), str)
+        self.ledger.holdback = Holdback(folder / "ea") if settings.filter_tables else None
+        self.relations = relations
         self.capture = Capture(self.ledger, relations, dialect, 99, Token(1, "", 1), "EXT1")
         for table in tables:
             self.capture.accept(table.relation_id)
@@ -47,5 +60,13 @@ class Stream:
 
     def commit(self, *messages):
         """The records that one transaction leaves."""
-        assert self.capture.feed(iter(self.transaction(*messages))) is None
-        return [record for block in self.ledger.buffer.take() for record in fmt.split_records(block.content)]
+        feed = iter(self.transaction(*messages))
+        pause = self.capture.feed(feed)
+        while pause:
+            if isinstance(pause, NeedsCatalog):
+                self.relations.reconcile(pause.relation, None, is_trusted=True)
+                self.capture.accept(pause.relation.relation_id)
+            self.ledger.buffer.seal_full()
+            pause = self.capture.feed(chain([pause.message], feed))
+        blocks = self.ledger.buffer.take()
+        return [record for block in blocks for record in fmt.split_records(block.content)]

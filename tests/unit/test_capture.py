@@ -1,6 +1,9 @@
-from tests.support.capture import Stream, row
-from tests.support.trails import table
+from tests.support.capture import Stream, relation, row
+from tests.support.trails import encode_tuple, table
+from yb_extract.extract import holdback
+from yb_extract.extract.load.tracker import Tracker
 from yb_extract.extract.load.window import pack_rows
+from yb_extract.trail import format as fmt
 
 
 def test_rows_are_counted_by_table_and_operation():
@@ -16,3 +19,56 @@ def test_rows_are_counted_by_table_and_operation():
         orders.name: none | {"insert": 3, "update": 1, "bytes": 3 * len(insert) + len(update)},
         lines.name: none | {"delete": 1, "truncate": 1, "load": 2, "bytes": len(delete) + piece.raw_bytes},
     }
+
+
+def kinds(records):
+    return b"".join(record[:1] for record in records)
+
+
+def test_a_switch_holds_for_the_statements_below_it_and_a_named_table_beats_a_wildcard():
+    lines = "TABLE public.*;\nIGNOREDELETES\nIGNORETRUNCATES\nTABLE public.archive;"
+    stream = Stream(table(1, "archive"), table(2, "plain"), lines=lines)
+    for _ in range(2):  # the second time by the quick route
+        assert kinds(stream.commit(row(b"D", 1, "1", None))) == b""
+        assert kinds(stream.commit(row(b"I", 1, "1", "a"), row(b"D", 2, "1", None))) == b"BIDC"
+    assert b"T" not in kinds(stream.commit(b"T\0\0\0\1\0\0\0\0\1"))
+
+
+def test_an_ignored_update_cannot_move_a_row_out_of_a_load():
+    stream = Stream(table(1, "t"), lines="IGNOREUPDATES\nTABLE public.t;")
+    stream.ledger.begin_load(stream.ledger.tables[1])
+    stream.commit()
+    stream.capture.set_tap(1, Tracker(stream.ledger, 1, has_xids=False))
+    moved = b"U\0\0\0\1K" + encode_tuple("9", None) + b"N" + encode_tuple("1", "a")
+    assert stream.commit(row(b"U", 1, "2", "b"), moved)[1:-1] == [fmt.encode_load(1, b"1\ta\n")]
+
+
+def test_filtertable_drops_a_whole_transaction_of_any_size_but_spares_a_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(holdback, "IN_MEMORY_BYTES", 1000)
+    lines = "TRANLOGOPTIONS FILTERTABLE public.mark\nTABLE public.*;"
+    stream = Stream(table(1, "t"), table(2, "loading"), lines=lines, folder=tmp_path)
+    stream.ledger.begin_load(stream.ledger.tables[2])
+    stream.commit(relation(3, "mark", "id"))
+    many, mark, loading = (
+        [row(b"I", 1, str(n), "x" * 5000) for n in range(300)],
+        row(b"I", 3, "1"),
+        row(b"I", 2, "1", "a"),
+    )
+    assert stream.commit(*many, mark) == stream.commit(mark, *many) == []
+    assert stream.commit(many[0], loading, mark)[1:-1] == [loading]
+    assert stream.commit(many[0], loading, *many[1:])[1:-1] == [many[0], loading, *many[1:]]
+    assert stream.capture.counts()["public", "t"]["insert"] == len(many)
+    # A new layout keeps its place among the rows that wait, and outlives a filtered transaction.
+    widened = stream.commit(many[0], relation(1, "t", "id", "v", "w"), row(b"I", 1, "1", "a", "b"))
+    assert kinds(widened) == b"BISSIC"
+    assert (
+        kinds(stream.commit(row(b"I", 1, "2", "a", "b"), relation(1, "t", "id"), row(b"I", 1, "3"), mark))
+        == b"S"
+    )
+
+
+def test_nothing_is_written_while_it_is_open_which_column_is_the_excluded_one():
+    stream = Stream(table(1, "t", columns=("id", "secret")), lines="TABLE public.*, COLSEXCEPT (secret);")
+    assert row(b"I", 1, "1") in stream.commit(relation(1, "t", "id", "secret"), row(b"I", 1, "1", "hunter2"))
+    records = stream.commit(relation(1, "t", "id", "other"), row(b"I", 1, "2", "hunter2"))
+    assert (kinds(records), stream.ledger.tables[1].state) == (b"S", "stale")

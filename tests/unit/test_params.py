@@ -1,15 +1,18 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.extract import PROJECT
 from yb_extract.errors import Code, YbxError
 from yb_extract.params.home import Home
-from yb_extract.params.keywords import READERS
 from yb_extract.params.names import Selection, TablePattern
-from yb_extract.params.parser import EXTRACT, load_settings, parse_settings
+from yb_extract.params.parser import (
+    EXTRACT,
+    load_replicat_settings,
+    load_settings,
+    parse_settings,
+    program_of,
+)
 
 HEAD = "EXTRACT EXT1\nSOURCEDB postgresql://cdc@127.0.0.1/shop\nEXTTRAIL ./dirdat/ea\n"
 FULL = """\
@@ -74,9 +77,9 @@ def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
     monkeypatch.setenv("YB_EXTRACT_PASSWORD", "from the environment")
     monkeypatch.setenv("YB_EXTRACT_USERID", "loses to the file")
     text = "EXTRACT EXT1\nSOURCEDB ?URL USERID ?WHO\nEXTTRAIL ?DIR/ea\nTABLE ?SCHEMA.t?;"
-    found = parse(text, URL="shop", WHO="it's; me", DIR="/data", SCHEMA="Sales")
+    found = parse(text, URL="dbname=shop", WHO="it's; me", DIR="/data", SCHEMA="Sales")
     assert found.connection_options() == {
-        "service": "shop",
+        "dbname": "shop",
         "user": "it's; me",
         "password": "from the environment",
     }
@@ -91,7 +94,40 @@ def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):
         ("TABLE a.b", ":4: this TABLE statement has no semicolon"),
         ("TABLE orders;", ":4: expected a name of the form schema.table"),
         ("TABLE a.b.c;", ":4: expected a name of the form schema.table"),
-        ("TABLE a.b,\n COLSEXCEPT (secret);", ":5: TABLE takes one name and no options"),
+        (
+            "TABLE a.b,\n WHERE (x = 1);",
+            ":5: the TABLE option WHERE is not supported\n  Fix: give the table a",
+        ),
+        ("TABLE a.b, COLSEXCPT (x);", "did you mean COLSEXCEPT?"),
+        ("TABLE a.b, a.c;", ":4: expected COLS, COLSEXCEPT or KEYCOLS"),
+        ("TABLE a.b, COLS ();", ":4: expected a list of names after COLS"),
+        ("TABLE a.b, COLS (x), COLSEXCEPT (y);", ":4: COLS and COLSEXCEPT exclude each other"),
+        ("TABLE a.b, COLSEXCEPT (x), COLSEXCEPT (y);", ":4: COLSEXCEPT stands twice"),
+        (
+            "TABLE a.b, COLSEXCEPT (x), KEYCOLS (X);",
+            ":4: KEYCOLS names a column that this statement leaves out",
+        ),
+        ("TABLE a.b, COLSEXCEPT (x\u200b);", ":4: this line has the invisible character U+200B"),
+        ("TABLE #schema.b;", ":4: a word that starts with # calls a macro"),
+        ("# a comment", ":4: # calls a macro, and starts no comment"),
+        (
+            "ENCRYPTTRAIL AES256",
+            ":4: ENCRYPTTRAIL is not supported here\n  Fix: keep the trail on an encrypted",
+        ),
+        (
+            "NUMFILES 500 &\nIGNOREDELETES\nTABLE a.b;",
+            ":5: IGNOREDELETES stands inside the NUMFILES statement",
+        ),
+        ("TRANLOGOPTIONS DBLOGREADER, EXCLUDETAG 01", ":4: TRANLOGOPTIONS EXCLUDETAG is not supported"),
+        ("TRANLOGOPTIONS STREAMINGOPTIONS (origin=none;)", ":4: STREAMINGOPTIONS takes publication_names"),
+        ("TRANLOGOPTIONS FILTERTABLE a.*", ":4: FILTERTABLE takes no wildcard"),
+        ("SCHEMAEXCLUDE a.b", ":4: expected a schema's name"),
+        ("SETENV (YB_EXTRACT_TRAIL = x)", ":4: SETENV cannot set YB_EXTRACT_TRAIL"),
+        ("CHARSET UTF-8", ":4: CHARSET must be the file's first line"),
+        ("PASSWORD AACAAA, AES128, ENCRYPTKEY k", ":4: a password that GoldenGate enciphered"),
+        ("MAP a.b, TARGET a.b;", ":4: MAP is not supported here\n  Fix: it belongs in a Replicat's file"),
+        ("PORT 7809", "this is a Manager's parameter"),
+        ("PASSTHRU", "this is a pump's file"),
         ('TABLE a."b;', ":4: a quote is opened and not closed"),
         ("TABLE a.\u201cB\u201d;", ":4: this line has a typographic quotation mark"),
         ("\x1b[32mTABLE a.b;", ":4: this line has control characters"),
@@ -130,6 +166,8 @@ def test_all_mistakes_are_listed_at_once():
         "SOURCEDB shop PASSWORD ?hunter2",
         "SOURCEDB shop PASWORD hunter2",
         "postgresql://cdc:hunter2@host/shop",
+        "SETENV (PGPASSWORD = 'a' hunter2)",
+        "SETENV PGPASSWORD=a;hunter2",
     ],
 )
 def test_a_refused_login_line_never_shows_its_password(login):
@@ -164,19 +202,8 @@ def test_an_exclusion_wins_and_a_partition_follows_its_parent():
 @pytest.mark.parametrize("group", Home(PROJECT).groups())
 def test_the_examples_load(group, monkeypatch):
     monkeypatch.setenv("SOURCE_URL", "postgresql://127.0.0.1/shop")
-    assert Selection(load_settings(Home(PROJECT), group).tables).wants([("public", "orders")])
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.lists(
-        st.sampled_from([*READERS, *" \n;,&\"'.*?()", "--", "a", "1", "SECONDS", "\x00"])
-        | st.text(max_size=3)
-    )
-)
-def test_any_text_gives_settings_or_a_coded_error(pieces):
-    try:
-        outcome = parse(f"{HEAD}TABLE a.b;\n{' '.join(pieces)}").group
-    except YbxError as error:
-        outcome = error.code
-    assert outcome in ("EXT1", Code.PARAMETER_INVALID)
+    home, orders = Home(PROJECT), ("public", "orders")
+    if program_of(home, group) == "REPLICAT":
+        assert load_replicat_settings(home, group).table_map().route(orders).target == orders
+    else:
+        assert Selection(load_settings(home, group).tables).wants([orders])

@@ -1,7 +1,10 @@
 """`check`, `register` and `unregister`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,19 +22,21 @@ from yb_extract.cli.context import (
     reporting_errors,
     say,
 )
-from yb_extract.errors import EXIT_PROBLEM_FOUND
+from yb_extract.errors import EXIT_PROBLEM_FOUND, Code, YbxError
+from yb_extract.errors.findings import Finding
+from yb_extract.params.home import Home
 
 if TYPE_CHECKING:
-    from yb_extract.extract.checks import Finding
+    from yb_extract.params.draft import Place
 
 
-def _findings_json(findings: "list[Finding]", group: str) -> list[dict[str, str]]:
+def _findings_json(findings: list[Finding], group: str) -> list[dict[str, str]]:
     for finding in findings:
         finding.problem.name_group(group)
     return [{"severity": finding.severity, **finding.problem.as_json()} for finding in findings]
 
 
-def _print_findings(findings: "list[Finding]", group: str) -> None:
+def _print_findings(findings: list[Finding], group: str) -> None:
     for finding in findings:
         finding.problem.name_group(group)
         print(*problem_lines(finding.problem, f"{finding.severity}: "), sep="\n")
@@ -44,35 +49,89 @@ def check(
     as_json: Json = False,
     home: HomeOption = None,
 ) -> None:
-    """List every problem with the parameter file and the source, each with its fix."""
+    """List every problem with the parameter file and the server, each with its fix."""
+    from yb_extract.params import parser
+
+    with reporting_errors(name, as_json=as_json):
+        chosen = home_of(context, home)
+        is_replicat = parser.program_of(chosen, name) == "REPLICAT"
+        kind: parser.Kind[Any] = parser.REPLICAT if is_replicat else parser.EXTRACT
+        review = parser.review_group(chosen, name, kind)
+    group, report = name.upper(), _Report(findings=review.findings)
+    if review.settings and not offline:
+        with reporting_errors(name, as_json=as_json):
+            review.settings.require_known_login()
+            report = _check_replicat(chosen, name) if is_replicat else _check_extract(chosen, name)
+        report.findings += review.findings
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    if as_json:
+        understood = [{"file": str(at.path), "line": at.line, "text": text} for at, text in review.understood]
+        findings = _findings_json(report.findings, group)
+        mistakes = {} if review.settings else {"errors": [error.problem.as_json() for error in errors]}
+        print_json(
+            {"ok": not errors, **report.facts, "understood": understood, "findings": findings, **mistakes}
+        )
+    else:
+        for line in _understood_lines(review.understood) if offline else report.lines:
+            say(line)
+        _print_findings([f for f in report.findings if review.settings or f.severity != "error"], group)
+    with reporting_errors(name):
+        review.valid_settings()
+    if not as_json:
+        passed = "the parameter file is valid" if offline else "ready"
+        say(f"{group}: {f'{len(errors)} to mend' if errors else passed}")
+    if errors:
+        raise typer.Exit(EXIT_PROBLEM_FOUND)
+
+
+@dataclass
+class _Report:
+    findings: list[Finding]
+    lines: list[str] = field(default_factory=list)
+    facts: dict[str, object] = field(default_factory=lambda: {"server": None, "tables": [], "matches": []})
+
+
+def _understood_lines(understood: "list[tuple[Place, str]]") -> Iterator[str]:
+    for path, statements in groupby(understood, key=lambda entry: entry[0].path):
+        yield f"{path}, as understood:"
+        yield from (f"{place.line:5}  {text}" for place, text in statements)
+
+
+def _check_extract(home: Home, name: str) -> _Report:
     import asyncio
 
+    from msgspec import to_builtins
+
+    from yb_extract.cli.matches import match_lines, matches
     from yb_extract.extract import inspection
     from yb_extract.extract.group import Group
 
-    with reporting_errors(name, as_json=as_json):
-        group = Group.load(home_of(context, home), name)
-        facts, findings = (None, []) if offline else asyncio.run(inspection.check(group))
-    errors = sum(finding.severity == "error" for finding in findings)
-    tables = sorted(table.display_name for table in facts.selected) if facts else []
-    if as_json:
-        server = str(facts.dialect) if facts else None
-        print_json(
-            {
-                "ok": not errors,
-                "server": server,
-                "tables": tables,
-                "findings": _findings_json(findings, group.name),
-            }
-        )
-    else:
-        if facts:
-            say(f"{facts.dialect}, database {facts.database}; matching tables: {len(tables)}")
-        _print_findings(findings, group.name)
-        passed = "the parameter file is valid" if offline else "ready"
-        say(f"{group.name}: {f'{errors} to mend' if errors else passed}")
-    if errors:
-        raise typer.Exit(EXIT_PROBLEM_FOUND)
+    facts, findings = asyncio.run(inspection.check(Group.load(home, name)))
+    if not facts:
+        return _Report(findings)
+    tables, found = sorted(table.display_name for table in facts.selected), matches(facts)
+    lines = [
+        f"{facts.dialect}, database {facts.database}; matching tables: {len(tables)}",
+        *match_lines(found),
+    ]
+    return _Report(
+        findings, lines, {"server": str(facts.dialect), "tables": tables, "matches": to_builtins(found)}
+    )
+
+
+def _check_replicat(home: Home, name: str) -> _Report:
+    import asyncio
+
+    from yb_extract.replicat import inspection
+    from yb_extract.replicat.group import Replicat
+
+    server, mapped, findings = asyncio.run(inspection.check(Replicat.load(home, name)))
+    lines = [f"{server}; mapped tables: {len(mapped)}"] if server else []
+    lines += [f"  {source} -> {target}" for source, target in mapped]
+    pairs = [{"source": source, "target": target} for source, target in mapped]
+    return _Report(
+        findings, lines, {"server": server, "tables": [source for source, _ in mapped], "matches": pairs}
+    )
 
 
 def register(
@@ -119,14 +178,22 @@ def unregister(
     as_json: Json = False,
     home: HomeOption = None,
 ) -> None:
-    """Remove the slot and our publications. The trail is kept."""
+    """Remove the slot and our publications, or a Replicat's position. The trail is kept."""
     import asyncio
 
     from yb_extract.extract import unregister as unregistering
     from yb_extract.extract.group import Group
+    from yb_extract.params.parser import program_of
 
     with reporting_errors(name, as_json=as_json):
-        group = Group.load(home_of(context, home), name)
+        chosen = home_of(context, home)
+        if program_of(chosen, name) == "REPLICAT":
+            if print_sql or take_over:
+                raise YbxError(Code.USAGE, "--print-sql and --take-over are for an Extract")
+            _unregister_replicat(chosen, name, TerminalDialogue(yes))
+            done = f"{name.upper()} is unregistered. What it delivered is kept, and so is the trail."
+            return print_json({"ok": True}) if as_json else say(done)
+        group = Group.load(chosen, name)
         if print_sql:
             return print_statements(asyncio.run(unregistering.unregister_sql(group)), as_json=as_json)
         dropped = asyncio.run(unregistering.unregister(group, TerminalDialogue(yes), take_over=take_over))
@@ -134,3 +201,16 @@ def unregister(
         return print_json({"ok": True, "dropped_slot": dropped})
     slot = f"Slot {dropped} is dropped" if dropped else "There was no slot"
     return say(f"{group.name} is unregistered. {slot}, and the trail is kept.")
+
+
+def _unregister_replicat(home: Home, name: str, dialogue: TerminalDialogue) -> None:
+    import asyncio
+
+    from yb_extract.replicat import inspection
+    from yb_extract.replicat.group import Replicat
+
+    replicat = Replicat.load(home, name)
+    dialogue.confirm(
+        f"{replicat.name} will forget its position, and would deliver the trail from its beginning again."
+    )
+    asyncio.run(inspection.unregister(replicat))

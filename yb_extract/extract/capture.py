@@ -11,13 +11,14 @@ from yb_extract.extract import continuity
 from yb_extract.extract.counts import Tally
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
+from yb_extract.extract.row_rule import RowRule
 from yb_extract.source import pgoutput
 from yb_extract.source.dialect import Dialect
 from yb_extract.source.faults import NEW_SLOT
 from yb_extract.source.heartbeat import Token
 from yb_extract.source.pgoutput import BEGIN_FIELDS, COMMIT_FIELDS, XLOG_HEADER_BYTES, Relation
 from yb_extract.trail import format as fmt
-from yb_extract.trail.state import Name, Progress, TableState, TableUpdate
+from yb_extract.trail.state import Name, Progress, Table, TableState, TableUpdate
 from yb_extract.trail.tuples import NOT_SENT, ROW_PREFIX_BYTES, decode_images
 
 _ROUTE_END = XLOG_HEADER_BYTES + ROW_PREFIX_BYTES
@@ -32,6 +33,9 @@ class Tap(Protocol):
     def on_row(self, row: bytes, xid: int) -> list[bytes]:
         """Returns the records to write in the row's place."""
 
+    def on_ignored_row(self, row: bytes, xid: int) -> list[bytes]:
+        """The same, for a row that is itself not to be written."""
+
     def on_commit(self) -> None: ...
 
 
@@ -43,9 +47,18 @@ class NeedsCatalog(Struct, frozen=True):
     message: bytes
 
 
+class NeedsRoom(Struct, frozen=True):
+    """Let the buffer drain, and feed `message` again."""
+
+    message: bytes
+
+
 class BeatArrived(Struct, frozen=True):
     beat: int
     xid: int
+
+
+Pause = NeedsCatalog | NeedsRoom | BeatArrived
 
 
 class Capture:
@@ -60,6 +73,7 @@ class Capture:
     ) -> None:
         self._ledger = ledger
         self._buffer = ledger.buffer
+        self._holdback = ledger.holdback
         self._relations = relations
         self._dialect = dialect
         self._heartbeat_oid = heartbeat_oid
@@ -74,7 +88,7 @@ class Capture:
 
         self._taps: dict[int, Tap] = {}
         self._tapped_now: set[Tap] = set()
-        self._accepted: set[int] = set()
+        self._accepted: dict[int, RowRule] = {}
         self._copied: dict[bytes, Tally] = {}
         """The first five bytes (kind and table) of the rows that go to the trail as they are."""
         self._is_duplicate = False
@@ -96,9 +110,9 @@ class Capture:
         return self._ledger.counts.by_table()
 
     def accept(self, relation_id: int) -> None:
-        self._accepted.add(relation_id)
+        self._accepted[relation_id] = self._relations.row_rule(relation_id)
 
-    def feed(self, messages: Iterator[bytes]) -> NeedsCatalog | BeatArrived | None:
+    def feed(self, messages: Iterator[bytes]) -> Pause | None:
         """Take messages until they run out, or until one needs the caller."""
         records, copied, length = self._buffer.records, self._copied.get, fmt.RECORD_LENGTH.pack
         try:
@@ -123,7 +137,7 @@ class Capture:
         if self.server_lsn > progress.resume_lsn and not self.in_transaction:
             self._buffer.end_whole(Progress(self.server_lsn, progress.commit_lsn, progress.commit_micros))
 
-    def _handle(self, message: bytes) -> NeedsCatalog | BeatArrived | None:
+    def _handle(self, message: bytes) -> Pause | None:
         if message[0] == pgoutput.KEEPALIVE:
             self._keepalive(message)
             return None
@@ -136,7 +150,7 @@ class Capture:
             if not self.in_transaction:
                 raise pgoutput.violation(f"a message of kind {chr(kind)!r} outside a transaction")
             if kind == pgoutput.COMMIT:
-                return self._commit(message)
+                return NeedsRoom(message) if self._holdback and not self._release() else self._commit(message)
             if not self._is_duplicate:
                 return self._truncate(message) if kind == pgoutput.TRUNCATE else self._row(message)
         elif kind == pgoutput.RELATION:
@@ -188,6 +202,21 @@ class Capture:
         self._buffer.records += self._unwritten_begin
         self._unwritten_begin = b""
 
+    def _release(self) -> bool:
+        """Write the next part of what waited for the commit. True once that is all."""
+        assert self._holdback
+        for record, might_have_been_dropped in self._holdback.take():
+            if record[0] == fmt.STATE:
+                self._buffer.update(fmt.decode_state_update(record[1:]))
+                continue
+            self._write_begin()
+            self._buffer.append(record)
+            if might_have_been_dropped and (table := self._ledger.tables.get(pgoutput.relation_id(record))):
+                self._count(table, record)
+        if self._holdback.is_empty:
+            self._holdback.is_filtered = False
+        return self._holdback.is_empty
+
     def _commit(self, message: bytes) -> BeatArrived | None:
         self.in_transaction = False
         if self._is_duplicate:
@@ -228,26 +257,50 @@ class Capture:
             return None
         if need := self._unreconciled(relation_id, message):
             return need
-        if (table := self._ledger.tables.get(relation_id)) is None:
-            return None
+        if self._holdback and relation_id in self._relations.filtering:
+            self._holdback.is_filtered = True
+        table, rule = self._ledger.tables.get(relation_id), self._accepted[relation_id]
+        if table and not rule.is_muted:
+            self._take(table, rule, row)
+        return None
+
+    def _take(self, table: Table, rule: RowRule, row: bytes) -> None:
         may_have_junk = row[0] == pgoutput.UPDATE and not self._dialect.has_reliable_old_tuples
         if may_have_junk and pgoutput.has_old_tuple(row):
             row = _without_useless_old_tuple(row)
+        if rule.captured:
+            row = rule.cut(row)
+        tap, xid = self._taps.get(table.relation_id), self._transaction[2]
+        if tap:
+            self._tapped_now.add(tap)
+        if row[0] in rule.ignored:
+            self._write(tap.on_ignored_row(row, xid) if tap else [])
+            return
         # An update that moves a row into a row filter arrives as an insert, without its unchanged big values.
         may_be_partial = row[0] == pgoutput.INSERT and table.fingerprint.has_row_filter
         is_exact = table.state in (TableState.LIVE, TableState.LOADING)
         if may_be_partial and is_exact and NOT_SENT in (decode_images(row)[1] or ()):
             self._ledger.gap(table, "a row entered the publication's row filter without all its values")
-        tally = self._ledger.counts.tally(table.name, row[0])
-        tally.add(1, len(row))
-        if tap := self._taps.get(relation_id):
-            self._tapped_now.add(tap)
-            self._write(tap.on_row(row, self._transaction[2]))
-        else:
-            self._write([row])
-            if not (may_have_junk or may_be_partial):
-                self._copied[row[:ROW_PREFIX_BYTES]] = tally
-        return None
+        if tap:
+            self._count(table, row)
+            self._write(tap.on_row(row, xid))
+        elif (tally := self._offer(table, row)) and not (
+            may_have_junk or may_be_partial or rule.captured or self._holdback
+        ):
+            self._copied[row[:ROW_PREFIX_BYTES]] = tally
+
+    def _offer(self, table: Table, record: bytes) -> Tally | None:
+        """A load builds a new copy, which would lack a filtered change for good, so it gets them all."""
+        if self._holdback and table.state != TableState.LOADING:
+            self._holdback.add(record, may_be_dropped=True)
+            return None
+        self._write([record])
+        return self._count(table, record)
+
+    def _count(self, table: Table, record: bytes) -> Tally:
+        tally = self._ledger.counts.tally(table.name, record[0])
+        tally.add(1, 0 if record[0] == fmt.TRUNCATE else len(record))
+        return tally
 
     def _truncate(self, message: bytes) -> NeedsCatalog | None:
         relation_ids = () if self._skip else pgoutput.decode_truncate(message[XLOG_HEADER_BYTES:])
@@ -256,15 +309,18 @@ class Capture:
                 return need
         for relation_id in relation_ids:
             if table := self._ledger.tables.get(relation_id):
-                self._write([fmt.encode_truncate(relation_id, self._transaction[1])])
-                self._ledger.counts.tally(table.name, fmt.TRUNCATE).add(1, 0)
+                if pgoutput.TRUNCATE not in self._accepted[relation_id].ignored:
+                    self._offer(table, fmt.encode_truncate(relation_id, self._transaction[1]))
                 self._relations.truncated(table, self._transaction[2])
         return None
 
     def _write(self, records: list[bytes]) -> None:
         for record in records:
-            self._write_begin()
-            self._buffer.append(record)
+            if self._holdback and not self._holdback.is_empty:
+                self._holdback.add(record, may_be_dropped=False)
+            else:
+                self._write_begin()
+                self._buffer.append(record)
 
     def _heartbeat(self, row: bytes) -> None:
         names = [column.name for column in self._relations.announced[self._heartbeat_oid].columns]
@@ -285,13 +341,15 @@ class Capture:
 
     def _on_update(self, update: TableUpdate) -> None:
         """The next row is checked against a new layout, and so is the first one of a table gone live."""
-        if update.op in ("layout", "forget", "load_end"):
+        rule = self._accepted.get(update.table.relation_id)
+        may_be_heard_again = update.op == "load_begin" and rule and rule.is_muted
+        if update.op in ("layout", "forget", "load_end") or may_be_heard_again:
             self._forget(update.table.relation_id)
         elif update.op == "gap":  # it may have got a row filter
             self._unroute(update.table.relation_id)
 
     def _forget(self, relation_id: int) -> None:
-        self._accepted.discard(relation_id)
+        self._accepted.pop(relation_id, None)
         self._unroute(relation_id)
 
     def _unroute(self, relation_id: int) -> None:

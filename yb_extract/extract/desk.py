@@ -72,9 +72,10 @@ class RequestDesk:
     async def _choose(self, request: Choose) -> bool:
         """Returns whether the request still calls for a handover."""
         parts, ledger = self._parts, self._parts.ledger
-        choices = ledger.choices.after(request.tables, add=request.add)
-        if choices != ledger.choices:
-            await parts.clock.at_next_beat(partial(ledger.set_choices, choices))
+        if ledger.choices.after(request.tables, add=request.add) != ledger.choices:
+            await parts.clock.at_next_beat(
+                lambda: ledger.set_choices(ledger.choices.after(request.tables, add=request.add))
+            )
             await parts.sink.flush()
             raise Restart
         tables = await self._publish(request)

@@ -15,6 +15,7 @@ from yb_extract.extract.checks.survey import open_catalog
 from yb_extract.extract.clock import Clock, HeartbeatFailed
 from yb_extract.extract.desk import RequestDesk
 from yb_extract.extract.group import Group
+from yb_extract.extract.holdback import Holdback
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.load.job import LoadContext, Pace
 from yb_extract.extract.load.scheduler import Loader
@@ -67,6 +68,7 @@ class Engine:
         self.stream = stream
         self.sink = sink
         self.ledger = ledger = Ledger(end.state.copy(), buffer)
+        ledger.holdback = Holdback(settings.trail) if settings.filter_tables else None
         self.clock = clock = Clock(
             server, HeartbeatRow(group.name), token, settings.heartbeat_seconds, self._beats
         )
@@ -96,6 +98,8 @@ class Engine:
 
     def close(self) -> None:
         self.watcher.close()
+        if self.ledger.holdback:
+            self.ledger.holdback.close()
 
     def table_names(self) -> dict[int, str]:
         known = self._end.state.tables | self.ledger.tables

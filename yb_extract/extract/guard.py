@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from yb_extract.errors import Code, Problems, YbxError
 from yb_extract.extract import columns, layouts
 from yb_extract.source.catalog import CatalogTable
@@ -33,8 +35,10 @@ def drifts(tables: Iterable[Table], catalog: dict[int, CatalogTable]) -> list[Dr
 def _differences(table: Table, entry: CatalogTable | None) -> tuple[str, ...]:
     if entry is None:
         return ("dropped the table",)
-    stored, found = table.layout, layouts.catalog_layout(entry)
-    differences = list(map(str, columns.differences(stored, found, entry)))
+    stored, found = table.source or table.layout, layouts.catalog_layout(entry)
+    changes = columns.differences(stored, found, entry)
+    # These words reach the log, and a new column may be one that the parameter file leaves out.
+    differences = [str(replace(change, old_rows=None) if table.source else change) for change in changes]
     if not differences and columns.shape(stored.columns) != columns.shape(found.columns):
         differences.append(f"has the columns {', '.join(found.column_names)}")
     if entry.relation_id != table.relation_id:

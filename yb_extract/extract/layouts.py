@@ -109,9 +109,7 @@ def _key_changed(before: Layout, after: Layout) -> bool:
 
 def is_settled(table: Table, entry: CatalogTable) -> bool:
     """The trail has heard of everything that the catalog says about the table."""
-    layout = catalog_layout(entry)
-    same_columns = [column.attnum for column in layout.columns] == [c.attnum for c in table.layout.columns]
-    same_layout = same_for_readers(
-        table.layout, replace(layout, replica_identity=table.layout.replica_identity)
-    )
+    layout, sent = catalog_layout(entry), table.source or table.layout
+    same_columns = [column.attnum for column in layout.columns] == [c.attnum for c in sent.columns]
+    same_layout = same_for_readers(sent, replace(layout, replica_identity=sent.replica_identity))
     return same_columns and same_layout and table.fingerprint == entry.fingerprint

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.extract.counts import Counts
+from yb_extract.extract.holdback import Holdback
 from yb_extract.trail.buffer import TrailBuffer
-from yb_extract.trail.format import LOAD, Payload
+from yb_extract.trail.format import LOAD, Payload, encode_state_update
 from yb_extract.trail.state import (
     Choices,
     LoadDue,
@@ -38,6 +39,7 @@ class Ledger:
         self.retired: dict[int, str] = {}
         """The names of the last few tables that left, in case the server blames one of them."""
         self.counts = Counts()
+        self.holdback: Holdback | None = None
         self.listeners: list[Callable[[TableUpdate], None]] = []
 
     @property
@@ -57,7 +59,10 @@ class Ledger:
 
     def _update(self, update: StateUpdate) -> None:
         self._state.apply(update)
-        self.buffer.update(update)
+        if self.holdback and not self.holdback.is_empty:  # it keeps its place among the rows that wait
+            self.holdback.add(encode_state_update(update), may_be_dropped=False)
+        else:
+            self.buffer.update(update)
 
     def record(self, op: TableOp, table: Table) -> Table:
         update = TableUpdate(op, table, self.micros)

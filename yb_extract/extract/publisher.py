@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def tables_to_add(catalog: Iterable[CatalogTable], scope: Scope) -> list[CatalogTable]:
-    return [table for table in catalog if not table.is_published and scope.captures(table)]
+    return [table for table in catalog if not table.is_published and scope.publishes(table)]
 
 
 def tables_to_drop(catalog: Iterable[CatalogTable], scope: Scope, publication: str) -> list[CatalogTable]:
-    return [t for t in catalog if publication in t.listed_in and not scope.selection.wants(t.lineage)]
+    return [t for t in catalog if publication in t.listed_in and not scope.watches(t.lineage)]
 
 
 def publish_by_hand(table: CatalogTable, publication: str) -> str:

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TypeVar
 
 from yb_extract.extract import refresh
-from yb_extract.extract.capture import BeatArrived, Capture, NeedsCatalog
+from yb_extract.extract.capture import BeatArrived, Capture, NeedsCatalog, NeedsRoom
 from yb_extract.extract.clock import Clock
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
@@ -88,6 +88,10 @@ class Pump:
                 ahead, is_trusted = await look_up(pause.relation.relation_id, pause.xid)
                 self._relations.reconcile(pause.relation, ahead, is_trusted=is_trusted)
                 self._capture.accept(pause.relation.relation_id)
+                pause = self._capture.feed(chain([pause.message], messages))
+            elif isinstance(pause, NeedsRoom):
+                await self._sink.wait_for_room()
+                await asyncio.sleep(0)
                 pause = self._capture.feed(chain([pause.message], messages))
             else:
                 await self._at_beat(pause)

@@ -5,18 +5,19 @@ shows everything else, and holds only from a heartbeat that was written after it
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from yb_extract.extract import layouts
+from yb_extract.extract import columns, layouts, shaping
 from yb_extract.extract.ledger import Ledger
+from yb_extract.extract.row_rule import KINDS, RowRule
 from yb_extract.extract.scope import Scope
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.pgoutput import Relation
 from yb_extract.trail.layout import Layout
 from yb_extract.trail.records import DROPPED
-from yb_extract.trail.state import Fingerprint, Table, TableState
+from yb_extract.trail.state import Fingerprint, Name, Table, TableState
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,11 @@ class RelationCache:
         self._scope = scope
         self._dialect = scope.dialect
         self._selection = scope.selection
+        self._shaper = scope.shaper
         self._why_unpublished = why_unpublished
+        self._muted: set[int] = set()
+        self.filtering: set[int] = set()
+        """The announced relations that FILTERTABLE names."""
         self.announced: dict[int, Relation] = {}
         self._moved_by_stream: set[int] = set()
 
@@ -46,15 +51,17 @@ class RelationCache:
         """Make the layout in force the one that the next row was written under."""
         known = self._ledger.tables.get(wire.relation_id)
         lineage = ((wire.schema, wire.table), *(ahead.lineage[1:] if ahead else ()))
-        found = layouts.wire_layout(wire, known, ahead, self._dialect, is_trusted=is_trusted)
+        sent = shaping.as_sent(known) if known else None
+        found = layouts.wire_layout(wire, sent, ahead, self._dialect, is_trusted=is_trusted)
+        all_names = (*lineage, *(ahead.lineage if ahead else ()))
+        self._muted.discard(wire.relation_id)
+        (self.filtering.add if self._scope.filters(lineage) else self.filtering.discard)(wire.relation_id)
         if known and found.name != known.layout.name and not self._selection.wants(lineage):
             self._ledger.retire(known, f"it was renamed to {found.name}")
         elif known:
-            layout = layouts.successor(known.layout, found, ahead)
-            foreseen = self._foreseen_doubt(known, layout, ahead) if ahead else None
-            doubt = layouts.layout_doubt(known, layout) or foreseen
-            last_attnum = max([known.last_attnum, *(column.attnum or 0 for column in layout.columns)])
-            self._change(known, replace(known, layout=layout, last_attnum=last_attnum), doubt)
+            self._reconcile_known(known, found, ahead)
+        elif self._shaper.lists(all_names):
+            pass  # it joins at the next catalog reading, which tells its columns apart
         elif self._selection.wants(lineage) and not (ahead and self._scope.obstacle(ahead)):
             table = self._introduce(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]))
             self._ledger.gap(table, _JOINED, TableState.WAITING)
@@ -64,6 +71,58 @@ class RelationCache:
             self._ledger.gap(table_now, reason, load_due="")
         if self._ledger.tables.get(wire.relation_id) is not known:
             self._moved_by_stream.add(wire.relation_id)
+
+    def _reconcile_known(self, known: Table, source: Layout, ahead: CatalogTable | None) -> None:
+        lineage = ((source.schema, source.table), *(ahead.lineage[1:] if ahead else known.partition_of))
+        if ahead:
+            self._learn(known, layouts.catalog_layout(ahead), ahead.lineage)
+        self._learn(known, source, lineage, is_current=ahead is None)
+        lists = self._shaper.lists((*lineage, *(ahead.lineage if ahead else ())))
+        if (lists or known.source) and not columns.is_numbered(source):
+            self._muted.add(known.relation_id)
+            self._change(known, known, layouts.AMBIGUOUS)
+            return
+        # Old rows may have another column under a listed name, so only a catalog reading lets one back in.
+        narrowed = (lists or shaping.NO_LISTS).narrow(source, shaping.withheld_attnums(known))
+        if misfit := self._misfit(lists or shaping.NO_LISTS, source, narrowed, ahead):
+            self._ledger.retire(known, misfit)
+            return
+        layout = layouts.successor(known.layout, narrowed, ahead)
+        last_attnum = max([known.last_attnum, *(column.attnum or 0 for column in source.columns)])
+        table = shaping.shaped(replace(known, last_attnum=last_attnum), source, layout, has_lists=bool(lists))
+        foreseen = self._foreseen_doubt(known, layout, ahead) if ahead else None
+        self._change(
+            known, table, shaping.doubt(known, table) or layouts.layout_doubt(known, layout) or foreseen
+        )
+
+    def _misfit(
+        self, lists: shaping.ColumnLists, source: Layout, narrowed: Layout, ahead: CatalogTable | None
+    ) -> str | None:
+        if ahead and (found := self._scope.column_obstacle(ahead)):
+            return found.reason
+        misfit = None if ahead else lists.misspelling(source)
+        if not misfit and narrowed != source:
+            misfit = lists.misfit(source, narrowed, self._dialect)
+        return misfit[0] if misfit else None
+
+    def _learn(
+        self, known: Table, source: Layout, lineage: Sequence[Name], *, is_current: bool = True
+    ) -> None:
+        self._shaper.learn(known, source, lineage, is_current=is_current)
+        self._store_aliases()
+
+    def _store_aliases(self) -> None:
+        if self._shaper.aliases != self._ledger.choices.aliases:
+            self._ledger.set_choices(replace(self._ledger.choices, aliases=self._shaper.aliases))
+
+    def row_rule(self, relation_id: int) -> RowRule:
+        """For the rows behind the Relation that was reconciled last."""
+        if not (table := self._ledger.tables.get(relation_id)):
+            return RowRule()
+        rule, names = self._scope.rule((table.name, *table.partition_of)), set(table.layout.column_names)
+        captured = tuple(name in names for name in shaping.as_sent(table).layout.column_names)
+        ignored = frozenset(KINDS[operation] for operation in (rule.ignored if rule else ()))
+        return RowRule(ignored, () if all(captured) else captured, relation_id in self._muted)
 
     def _foreseen_doubt(self, known: Table, layout: Layout, ahead: CatalogTable) -> str | None:
         """A gap that the next catalog reading is bound to bring is better written before these rows."""
@@ -92,6 +151,8 @@ class RelationCache:
             entry = catalog.get(table.relation_id)
             if table.relation_id in self._moved_by_stream:
                 continue
+            if entry:
+                self._learn(table, layouts.catalog_layout(entry), entry.lineage)
             if entry is None:
                 self._ledger.retire(table, DROPPED)
                 self.announced.pop(table.relation_id, None)
@@ -116,11 +177,11 @@ class RelationCache:
 
     def introduce(self, entry: CatalogTable, last_number: int = 0) -> Table:
         """Write a table's first layout. Unless it is live, the caller must go on to say so."""
-        layout = replace(layouts.catalog_layout(entry), number=last_number + 1)
-        parents = entry.lineage[1:]
-        return self._introduce(
-            Table(entry.relation_id, layout, entry.last_attnum, entry.fingerprint, parents)
-        )
+        source, lists = layouts.catalog_layout(entry), self._shaper.lists(entry.lineage)
+        layout = replace(lists.narrow(source) if lists else source, number=last_number + 1)
+        table = Table(entry.relation_id, layout, entry.last_attnum, entry.fingerprint, entry.lineage[1:])
+        self._store_aliases()
+        return self._introduce(shaping.shaped(table, source, layout, has_lists=bool(lists)))
 
     def admit(self, table: Table, entry: CatalogTable, reason: str) -> None:
         """The membership is new, so the table waits for the publication, a refresh, or only its load."""
@@ -137,21 +198,22 @@ class RelationCache:
         found = layouts.catalog_layout(entry)
         if self._dialect.freezes_replica_identity:
             found = replace(found, replica_identity=known.layout.replica_identity)
-        layout = layouts.successor(known.layout, found, entry)
+        lists = self._shaper.lists(entry.lineage)
+        layout = layouts.successor(known.layout, lists.narrow(found) if lists else found, entry)
+        shaped = shaping.shaped(known, found, layout, has_lists=bool(lists))
         is_new = not known.last_attnum
         type_facts = self._ledger.registration.type_facts
         doubt = None if is_new else layouts.catalog_doubt(known, layout, entry, self._dialect, type_facts)
         table = self._change(
             known,
             replace(
-                known,
-                layout=layout,
+                shaped,
                 last_attnum=entry.last_attnum,
                 fingerprint=entry.fingerprint,
                 partition_of=entry.lineage[1:],
                 skipped_micros=None,
             ),
-            layouts.layout_doubt(known, layout) or doubt,
+            shaping.doubt(known, shaped) or layouts.layout_doubt(known, layout) or doubt,
         )
         if known.fingerprint.membership != entry.fingerprint.membership:
             was_in = known.fingerprint.membership

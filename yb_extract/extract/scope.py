@@ -1,14 +1,18 @@
 """Which tables an Extract wants, and which of them can be streamed safely. No I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from yb_extract.extract import layouts
+from yb_extract.extract.shaping import Shaper
 from yb_extract.params.names import Selection
+from yb_extract.params.rules import TableRule, TableRules
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.source import sql
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.dialect import Dialect
-from yb_extract.trail.state import TrailState
+from yb_extract.trail.state import Name, TrailState
 
 _NOTHING, _CHANGE = "n", "c"
 
@@ -35,6 +39,9 @@ class Scope:
     """None while the catalog's identities are the ones that count."""
     streamed_partitions: frozenset[int] | None
     """None where the slot streams every partition of a published parent."""
+    rules: TableRules
+    shaper: Shaper
+    filter_tables: frozenset[Name]
 
     @classmethod
     def of(cls, settings: ExtractSettings, dialect: Dialect, state: TrailState) -> Self:
@@ -44,17 +51,49 @@ class Scope:
         )
         return cls(
             settings.group,
-            Selection(settings.tables, settings.excluded_tables, choices.added, choices.removed),
+            Selection(
+                settings.tables,
+                settings.excluded_tables,
+                choices.added,
+                (*choices.removed, *settings.filter_tables),
+            ),
             dialect,
             registration.slot.plugin if registration else settings.plugin or dialect.default_plugin,
             registration.frozen_identities if registration and dialect.freezes_replica_identity else None,
             frozenset(registration.published_tables) if registration and is_fixed else None,
+            TableRules(settings.table_rules),
+            Shaper(settings.table_rules, choices.aliases),
+            frozenset(settings.filter_tables),
         )
+
+    def rule(self, lineage: Sequence[Name]) -> TableRule | None:
+        """The statement whose switches hold. A table that only `table add` chose has none."""
+        return next(iter(self.rules.matching(lineage)), None)
+
+    def filters(self, lineage: Sequence[Name]) -> bool:
+        return not self.filter_tables.isdisjoint(lineage)
+
+    def watches(self, lineage: Sequence[Name]) -> bool:
+        return self.filters(lineage) or self.selection.wants(lineage)
+
+    def publishes(self, table: CatalogTable) -> bool:
+        return self.watches(table.lineage) and not self.obstacle(table)
 
     def captures(self, table: CatalogTable) -> bool:
         return self.selection.wants(table.lineage) and not self.obstacle(table)
 
     def obstacle(self, table: CatalogTable) -> Obstacle | None:
+        found = self.stream_obstacle(table)
+        return found if found and found.loses_changes else self.column_obstacle(table) or found
+
+    def column_obstacle(self, table: CatalogTable) -> Obstacle | None:
+        if self.filters(table.lineage) or not (lists := self.shaper.lists(table.lineage)):
+            return None
+        source = layouts.catalog_layout(table)
+        misfit = lists.misspelling(source) or lists.misfit(source, lists.narrow(source), self.dialect)
+        return Obstacle(*misfit) if misfit else None
+
+    def stream_obstacle(self, table: CatalogTable) -> Obstacle | None:
         alter = f"ALTER TABLE {sql.name(*table.name)}"
         if not table.is_logged:
             return Obstacle("it is unlogged, so its changes are never streamed", f"{alter} SET LOGGED")

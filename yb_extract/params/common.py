@@ -1,17 +1,24 @@
 """The keywords and settings that an Extract and a Replicat share."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, InstanceOf, SecretStr, field_validator
 from pydantic_settings import SettingsConfigDict
 
-from yb_extract.params import operations
-from yb_extract.params.cursor import Cursor
-from yb_extract.params.draft import LOGIN_KEYWORDS, Draft, Readers
+from yb_extract.params import foreign, operations
+from yb_extract.params.cursor import Cursor, suggestion
+from yb_extract.params.draft import LOGIN_KEYWORDS, Draft, Reader, Readers, Remark
+from yb_extract.params.libpq import libpq_options as libpq_options
+from yb_extract.params.text import is_encoding
 
 READERS = Readers(operations.READERS)
-_URL = re.compile(r"postgres(?:ql)?://([^?]*)")
+
+_CIPHER_WORDS = ("ENCRYPTKEY", "AES128", "AES192", "AES256", "BLOWFISH")
+_DEFAULT_DOMAIN = "ORACLEGOLDENGATE"
+_ALIAS = re.compile(r"\w[\w.#$@-]{0,127}")
+_LONGEST_VARIABLE = 4096
 
 
 class GroupSettings(operations.OperationsSettings):
@@ -22,6 +29,7 @@ class GroupSettings(operations.OperationsSettings):
     group: str
     userid: str | None = None
     password: SecretStr | None = None
+    unknown_login: InstanceOf[Remark] | None = None
     trail: Path
     timeout_seconds: float = Field(default=60, ge=1, le=3600)
 
@@ -32,7 +40,12 @@ class GroupSettings(operations.OperationsSettings):
             raise ValueError("a trail's path must end in a short prefix for its files, as in ./dirdat/ea")
         return trail
 
+    def require_known_login(self) -> None:
+        if self.unknown_login:
+            raise self.unknown_login.as_error()
+
     def _login_to(self, database: SecretStr) -> dict[str, str]:
+        self.require_known_login()
         options = libpq_options(database.get_secret_value())
         if self.userid:
             options["user"] = self.userid
@@ -41,36 +54,38 @@ class GroupSettings(operations.OperationsSettings):
         return options
 
 
-def libpq_options(database: str) -> dict[str, str]:
-    """libpq's own messages quote what they could not parse, password and all, so none is passed on."""
-    from psycopg import ProgrammingError
-    from psycopg.conninfo import conninfo_to_dict
-
-    if re.fullmatch(r"[\w.-]+", database):
-        return {"service": database}
-    url = _URL.match(database)
-    if url and re.search(r"[@/].*@", url[1]):
-        raise ValueError("in a URL's user, password or database, write @ as %40 and / as %2F")
-    try:
-        options = {name: str(value) for name, value in conninfo_to_dict(database).items()}
-    except (ProgrammingError, UnicodeError):
-        raise ValueError(
-            "expected a libpq URL (postgresql://user@host:5433/database), a quoted libpq connection "
-            "string, or a service name"
-        ) from None
-    if not re.fullmatch(r"[0-9,]*", options.get("port", "")):
-        raise ValueError("a port must be a number")
-    return options
-
-
 def read_login(cursor: Cursor, draft: Draft, first: str = "") -> None:
+    if draft.values.get("targetdb") in ("LIBFILE", "libfile"):
+        fix = "for Kafka, write TARGETDB kafka://host:port (docs/kafka.md)"
+        raise cursor.mistake("GoldenGate's Java adapters are not supported", fix)
     while first or not cursor.at_end():
+        if not first and cursor.takes(*_CIPHER_WORDS):
+            fix = "use USERIDALIAS, or PASSWORD ?VARIABLE"
+            raise cursor.mistake("a password that GoldenGate enciphered cannot be read", fix)
         option, first = first or cursor.option(*LOGIN_KEYWORDS), ""
-        draft.set(cursor, option.lower(), cursor.value(f"a value after {option}"))
+        value = cursor.value(f"a value after {option}")
+        if option != "PASSWORD":
+            cursor.understood[-1] = value
+        if option == "USERIDALIAS":
+            draft.set(cursor, "login_alias", _in_its_domain(cursor, value))
+        else:
+            draft.set(cursor, option.lower(), value)
 
 
-READERS["USERID"] = lambda cursor, draft: read_login(cursor, draft, "USERID")
-READERS["PASSWORD"] = lambda cursor, draft: read_login(cursor, draft, "PASSWORD")
+def _in_its_domain(cursor: Cursor, alias: str) -> str:
+    if cursor.takes("DOMAIN"):
+        domain = cursor.understood[-1] = cursor.value("a domain's name")
+        alias = alias if domain.upper() == _DEFAULT_DOMAIN else f"{domain}.{alias}"
+    if not _ALIAS.fullmatch(alias):
+        raise cursor.mistake("expected an alias of letters, digits, dots, dashes and underscores")
+    return alias
+
+
+def _login_reader(keyword: str) -> Reader:
+    return lambda cursor, draft: read_login(cursor, draft, keyword)
+
+
+READERS.update({keyword: _login_reader(keyword) for keyword in LOGIN_KEYWORDS})
 
 
 def read_trail(cursor: Cursor, draft: Draft) -> None:
@@ -81,3 +96,55 @@ def read_trail(cursor: Cursor, draft: Draft) -> None:
     if draft.values.get("trail", path) != path:
         raise cursor.mistake("a group has one trail", "give the second trail a group of its own")
     draft.set(cursor, "trail", path)
+
+
+@READERS.keyword("SETENV")
+def _setenv(cursor: Cursor, draft: Draft) -> None:
+    name, value = cursor.assignment()
+    if name.upper().startswith("YB_EXTRACT_"):
+        raise cursor.mistake(f"SETENV cannot set {name}", "write the parameter itself")
+    if len(value) > _LONGEST_VARIABLE:
+        raise cursor.mistake(f"the value is over the limit of {_LONGEST_VARIABLE} characters")
+    draft.environment.assigned[name] = value
+    draft.places[f"${name}"] = draft.place
+
+
+def idle_variables(draft: Draft) -> Iterator[Remark]:
+    for name in draft.environment.assigned:
+        if name not in draft.environment.consulted:
+            yield Remark(draft.places[f"${name}"], f"SETENV of {name} is passed over: nothing here reads it")
+
+
+@READERS.keyword("CHARSET")
+def _charset(cursor: Cursor, draft: Draft) -> None:
+    if draft.place.line != 1:
+        raise cursor.mistake("CHARSET must be the file's first line")
+    if not is_encoding(name := cursor.value("an encoding's name")):
+        raise cursor.mistake(f"unknown encoding {name[:64]!r}", "save the file as UTF-8, and remove the line")
+
+
+def options_reader(keyword: str, honoured: Readers) -> Reader:
+    """For a keyword whose options are each honoured, passed over or refused."""
+    passed_over, refused = foreign.PASSED_OVER_OPTIONS[keyword], foreign.REFUSED_OPTIONS[keyword]
+
+    def read(cursor: Cursor, draft: Draft) -> None:
+        if cursor.at_end():
+            raise cursor.mistake(f"expected an option after {keyword}")
+        while option := cursor.word().upper():
+            if option in honoured:
+                honoured[option](cursor, draft)
+            elif option in passed_over:
+                draft.pass_over(cursor, f"{keyword} {option}", passed_over[option])
+                cursor.understood.pop()
+                if option in foreign.OPTIONS_WITH_A_VALUE:
+                    cursor.skip_value()
+            else:
+                fix = refused.get(option) or suggestion(option, honoured) or "remove it"
+                raise cursor.mistake(f"{keyword} {option[:64]} is not supported", fix)
+        if cursor.understood == [keyword]:
+            cursor.understood.clear()
+
+    return read
+
+
+READERS["DBOPTIONS"] = options_reader("DBOPTIONS", Readers())

@@ -1,21 +1,29 @@
 """Takes one statement apart, word by word. Each keyword's reader says what it expects next."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from difflib import get_close_matches
 
+from yb_extract.params.environment import Environment
 from yb_extract.params.lexer import Mistake, Statement
-from yb_extract.params.names import IDENTIFIER, TABLE_NAME, TablePattern, identifier
+from yb_extract.params.names import IDENTIFIER, TABLE_NAME, TablePattern, identifier, spelled
 
+MACRO_FIX = "macros are not supported, so write the text out, or use a ?VARIABLE"
+HIDDEN = "***"
 _SEPARATORS = re.compile(r"[\s,]*")
 _WORD = re.compile(r"[^\s,]+")
 _KEYWORD = re.compile(r"\w+(?=\()|[^\s,]+")
+_ASSIGNMENT = re.compile(r"\(\s*([A-Za-z_]\w{0,127})\s*=(.*)\)", re.DOTALL)
+_PARENTHESISED = re.compile(r"\(([^()]*)\)")
+_THREE_PARTS = re.compile(rf"(?:(?:{IDENTIFIER.pattern})\s*\.\s*){{2}}")
 _ENCLOSED = re.compile(rf"\(\s*(?:{IDENTIFIER.pattern})(?:\s*,\s*(?:{IDENTIFIER.pattern}))*\s*\)")
-_WORD_WITH_COMMAS = re.compile(r"\S*?(?=,?(?:\s|$)|,(?:USERID|PASSWORD)\s)", re.IGNORECASE)
-_QUOTED = re.compile(r""""(?:[^"]|"")*"|'(?:[^']|'')*'""")
+_WORD_WITH_COMMAS = re.compile(r"\S*?(?=,?(?:\s|$)|,(?:USERID|USERIDALIAS|PASSWORD)\s)", re.IGNORECASE)
+_SCHEMA_NAME = re.compile(rf"(?:{IDENTIFIER.pattern})(?![^\s,])")
+_QUOTED = re.compile(r""""(?:[^"]|"")*+"|'(?:[^']|'')*+'""")
 _VARIABLE = re.compile(r"\?([A-Za-z_][A-Za-z0-9_]*)")
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)[^\S\n]*([A-Za-z]*)(?![^\s,])")
 _SECONDS_IN = {"SECONDS": 1, "MINUTES": 60, "HOURS": 3600}
+_MOST_VARIABLES = 100
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -24,9 +32,13 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 
 class Cursor:
-    def __init__(self, statement: Statement, environment: Mapping[str, str]) -> None:
-        self._text = statement.text
-        self._first_line = statement.line
+    def __init__(self, statement: Statement, environment: Environment, keywords: Collection[str]) -> None:
+        self._text = statement.text.rstrip()
+        self._counted = 0, statement.line
+        self._variables = 0
+        self.keywords = keywords
+        self.understood: list[str] = []
+        """What was taken so far, spelled plainly and with no secret."""
         self._environment = environment
         self._offset = 0
         self.is_secret = False
@@ -34,7 +46,9 @@ class Cursor:
 
     @property
     def line(self) -> int:
-        return self._first_line + self._text.rstrip().count("\n", 0, self._offset)
+        offset, line = self._counted
+        self._counted = self._offset, line + self._text.count("\n", offset, self._offset)
+        return self._counted[1]
 
     def mistake(self, message: str, fix: str = "") -> Mistake:
         return Mistake(self.line, message, fix)
@@ -54,6 +68,9 @@ class Cursor:
         match = None if self.at_end() else _VARIABLE.match(self._text, self._offset)
         if not match:
             return
+        self._variables += 1
+        if self._variables > _MOST_VARIABLES:
+            raise self.mistake(f"this statement has more than {_MOST_VARIABLES} variables")
         value = self._environment.get(match[1])
         if value is None:
             name = "named here" if self.is_secret else match[1]
@@ -69,7 +86,13 @@ class Cursor:
 
     def word(self) -> str:
         match = self._take(_KEYWORD)
+        self.understood += [match[0].upper()] if match else []
         return match[0] if match else ""
+
+    def takes(self, *options: str) -> bool:
+        """Take the next word only if it is one of these."""
+        match = None if self.at_end() else _KEYWORD.match(self._text, self._offset)
+        return bool(match and match[0].upper() in options and self.word())
 
     def option(self, *known: str) -> str:
         word = self.word()
@@ -93,9 +116,42 @@ class Cursor:
         else:
             bare = self._take(_WORD_WITH_COMMAS if with_commas else _WORD)
             text = bare[0] if bare else ""
+            if not self.is_secret:
+                self._refuse_macro(text)
         if not text:
             raise self.mistake(f"expected {what}")
+        is_plain = re.fullmatch(r"[^\s,;'\"]+", text)
+        self.understood.append(HIDDEN if self.is_secret else text if is_plain else repr(text))
         return text
+
+    def skip_value(self) -> None:
+        _ = self._take(_PARENTHESISED) or self._take(_QUOTED) or self._take(_WORD)
+
+    def parenthesised(self, example: str) -> str:
+        if match := self._take(_PARENTHESISED):
+            return match[1]
+        raise self.mistake("expected options in parentheses", f"write {example}")
+
+    def assignment(self) -> tuple[str, str]:
+        match = self._take(_ASSIGNMENT)
+        if not match or re.search(r"\)\s*SETENV\b", match[2], re.IGNORECASE):
+            raise self.mistake(
+                "expected one (NAME = value)", 'write it like SETENV (ODBCINI = "/etc/odbc.ini")'
+            )
+        self.understood.append(f"({match[1]} = {HIDDEN})")
+        value = match[2].strip()
+        if _QUOTED.fullmatch(value):
+            return match[1], value[1:-1].replace(value[0] * 2, value[0])
+        if value.startswith(("?", "'", '"')):
+            inner = Cursor(Statement(self.line, value), self._environment, ())
+            inner.is_secret = True
+            value = inner.value("a value")
+            inner.finish()
+        return match[1], value
+
+    def _refuse_macro(self, *spellings: str) -> None:
+        if any(spelling.startswith("#") for spelling in spellings):
+            raise self.mistake("a word that starts with # calls a macro", MACRO_FIX)
 
     def integer(self, what: str) -> int:
         text = self.value(what)
@@ -108,12 +164,15 @@ class Cursor:
         match = self._take(_DURATION)
         for unit, seconds in _SECONDS_IN.items():
             if match and match[2] and unit.startswith(match[2].upper()):
+                self.understood.append(f"{match[1]} {unit}")
                 return float(match[1]) * seconds
         raise self.mistake("expected a duration", "write it like 30 SECONDS, 5 MINUTES or 1H")
 
     def identifier(self, what: str) -> str:
         self._fill_variable(quoted=False)
         if match := self._take(IDENTIFIER):
+            self._refuse_macro(match[0])
+            self.understood.append(spelled(match[0]))
             return identifier(match[0])
         raise self.mistake(f"expected {what}")
 
@@ -121,15 +180,35 @@ class Cursor:
         """The comma-separated words of a list in parentheses, as they are spelled."""
         match = self._take(_ENCLOSED)
         if not match:
-            raise self.mistake(f"expected a list in parentheses after {keyword}", f"write {keyword} (a, b)")
-        return IDENTIFIER.findall(match[0])
+            raise self.mistake(f"expected a list of names after {keyword}", f"write {keyword} (a, b)")
+        words: list[str] = IDENTIFIER.findall(match[0])
+        self._refuse_macro(*words)
+        self.understood.append(f"({', '.join(map(spelled, words))})")
+        return words
+
+    def schema_pattern(self) -> TablePattern:
+        """Every table of the schemas that match."""
+        self._fill_variable(quoted=False)
+        match = self._take(_SCHEMA_NAME)
+        if pattern := match and TablePattern.parse(f"{match[0]}.*"):
+            return self._shown(pattern, spelled(pattern.schema.spelling))
+        raise self.mistake("expected a schema's name", "for tables, write TABLEEXCLUDE schema.table")
+
+    def _shown(self, pattern: TablePattern, text: str) -> TablePattern:
+        self._refuse_macro(pattern.schema.spelling, pattern.table.spelling)
+        self.understood.append(text)
+        return pattern
 
     def table_pattern(self) -> TablePattern:
         self._fill_variable(quoted=False)
         match = self._take(TABLE_NAME)
         if pattern := match and TablePattern.parse(match[0]):
-            return pattern
+            return self._shown(
+                pattern, f"{spelled(pattern.schema.spelling)}.{spelled(pattern.table.spelling)}"
+            )
+        has_three_parts = _THREE_PARTS.match(self._text, self._offset)
         raise self.mistake(
-            "expected a name of the form schema.table",
+            "expected a name of the form schema.table"
+            + (", with no database before it" if has_three_parts else ""),
             'write it like public.orders, public.* or "Sales"."Q1"',
         )

@@ -4,9 +4,32 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.params.cursor import Cursor
+from yb_extract.params.environment import Environment
 
-LOGIN_KEYWORDS = ("USERID", "PASSWORD")
+LOGIN_KEYWORDS = ("USERID", "PASSWORD", "USERIDALIAS")
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    line: int = 0
+    order: int = 0
+    """How many statements were read before this one, in whichever file."""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else str(self.path)
+
+
+@dataclass(frozen=True)
+class Remark:
+    place: Place
+    message: str
+    fix: str = ""
+
+    def as_error(self, code: Code = Code.PARAMETER_INVALID) -> YbxError:
+        return YbxError(code, f"{self.place}: {self.message}", self.fix)
 
 
 @dataclass
@@ -14,16 +37,35 @@ class Draft:
     """The values read so far, and the line that gave each."""
 
     home: Path
+    environment: Environment
+    place: Place
+    """Of the statement that is being read."""
     values: dict[str, object] = field(default_factory=dict)
     lists: dict[str, list[object]] = field(default_factory=dict)
-    lines: dict[str, int] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+    switches: dict[str, tuple[str, Place]] = field(default_factory=dict)
+    """The keyword in force for each switch, and where it stands."""
+    understood: list[tuple[Place, str]] = field(default_factory=list)
+    keywords: dict[str, Place] = field(default_factory=dict)
+    """Where each keyword was last met, whether or not its statement was valid."""
+    mistakes: list[Remark] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
+    is_incomplete: bool = False
+    """A statement could not be told for what it is, so it may be one that seems to be missing."""
+
+    def at(self, line: int) -> Place:
+        return Place(self.place.path, line, self.place.order)
 
     def set(self, cursor: Cursor, name: str, value: object) -> None:
         self.values[name] = value
-        self.lines[name] = cursor.line
+        self.places[name] = self.at(cursor.line)
 
     def add(self, name: str, value: object) -> None:
         self.lists.setdefault(name, []).append(value)
+        self.places[name] = self.place
+
+    def pass_over(self, cursor: Cursor, what: str, why: str) -> None:
+        self.notes.append(Remark(self.at(cursor.line), f"{what} is passed over: {why}"))
 
 
 Reader = Callable[[Cursor, Draft], None]

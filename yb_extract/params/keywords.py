@@ -1,11 +1,16 @@
 """One small reader for each of an Extract's keywords. A new one also needs a field in `settings.py`."""
 
-from yb_extract.params import common
+import re
+
+from yb_extract.params import common, tables
 from yb_extract.params.cursor import Cursor
 from yb_extract.params.draft import Draft, Readers
-from yb_extract.params.lexer import Mistake
 
-READERS = Readers(common.READERS)
+READERS = Readers(common.READERS | tables.READERS)
+
+_PUBLICATION_NAMES = re.compile(
+    r"""publication_names\s*=\s*(?P<names>"[^"']+"|'[^"']+'|[^\s"';=]+)[\s;]*""", re.IGNORECASE
+)
 
 READERS.plain("EXTRACT", "group", lambda cursor: cursor.value("the group's name").upper())
 READERS.plain("HEARTBEATINTERVAL", "heartbeat_seconds", Cursor.seconds)
@@ -21,34 +26,45 @@ READERS.plain("NOAUTORELOAD", "autoreload_megabytes", lambda _: None)
 
 @READERS.keyword("SOURCEDB")
 def _sourcedb(cursor: Cursor, draft: Draft) -> None:
-    draft.set(cursor, "sourcedb", cursor.value("a libpq URL or a service name", with_commas=True))
+    draft.set(cursor, "sourcedb", cursor.value("a libpq URL, or the name of a data source", with_commas=True))
     common.read_login(cursor, draft)
 
 
 @READERS.keyword("EXTTRAIL")
 def _exttrail(cursor: Cursor, draft: Draft) -> None:
     common.read_trail(cursor, draft)
-    if not cursor.at_end():
-        cursor.option("MEGABYTES")
-        draft.set(cursor, "trail_megabytes", cursor.integer("a file's size"))
+    while not cursor.at_end():
+        if cursor.option("MEGABYTES", "FORMAT") == "MEGABYTES":
+            draft.set(cursor, "trail_megabytes", cursor.integer("a file's size"))
+        else:
+            cursor.option("RELEASE")
+            cursor.value("a release's number")
+            del cursor.understood[-3:]
+            draft.pass_over(
+                cursor, "FORMAT RELEASE", "the trail has our own format, which GoldenGate cannot read"
+            )
 
 
-@READERS.keyword("TABLE")
-def _table(cursor: Cursor, draft: Draft) -> None:
-    draft.add("tables", cursor.table_pattern())
-    line = cursor.line
-    if word := cursor.word():
-        if word.upper() in READERS:
-            raise Mistake(line, "this TABLE statement has no semicolon", "end it with ;")
-        raise cursor.mistake(
-            f"TABLE takes one name and no options, found {word[:64]!r}",
-            "write one TABLE statement for each name, and end each with ;",
-        )
+def _streamingoptions(cursor: Cursor, draft: Draft) -> None:
+    example = 'STREAMINGOPTIONS (publication_names="first,second";)'
+    match = _PUBLICATION_NAMES.fullmatch(cursor.parenthesised(example).strip())
+    names = [name.strip() for name in match["names"].strip("\"'").split(",")] if match else [""]
+    if not all(names):
+        raise cursor.mistake("STREAMINGOPTIONS takes publication_names, and nothing else", f"write {example}")
+    cursor.understood.append(f'(publication_names="{",".join(names)}")')
+    for name in names:
+        draft.add("publications", name)
 
 
-@READERS.keyword("TABLEEXCLUDE")
-def _tableexclude(cursor: Cursor, draft: Draft) -> None:
-    draft.add("excluded_tables", cursor.table_pattern())
+def _filtertable(cursor: Cursor, draft: Draft) -> None:
+    if not (name := cursor.table_pattern().exact):
+        raise cursor.mistake("FILTERTABLE takes no wildcard", "write one FILTERTABLE for each table")
+    draft.add("filter_tables", name)
+
+
+READERS["TRANLOGOPTIONS"] = common.options_reader(
+    "TRANLOGOPTIONS", Readers(STREAMINGOPTIONS=_streamingoptions, FILTERTABLE=_filtertable)
+)
 
 
 @READERS.keyword("PUBLICATION")

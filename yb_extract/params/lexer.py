@@ -5,16 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 ENDS_AT_SEMICOLON = frozenset({"TABLE", "MAP", "SEQUENCE"})
+LONGEST_STATEMENT = 256 << 10
 
 # A quote or a comment starts only where a word could, so `it's` and `a--b` are plain words.
 _PIECE = re.compile(
     r"""(?<![^\s.,(=;]) (?: (?P<quoted> "(?:[^"]|"")*" | '(?:[^']|'')*' ) | (?P<unclosed> ["'] ) )
       | (?<![^\s,;)"']) (?P<comment> -- )
-      | (?P<semicolon> ; ) | (?P<open> (?<![^\s,]) \( ) | (?P<close> \) )""",
-    re.VERBOSE,
+      | (?P<semicolon> ; )
+      | (?P<open> (?: (?<![^\s,]) | (?<=STREAMINGOPTIONS) | (?<=SETENV) ) \( ) | (?P<close> \) )""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _COMMENT_LINE = re.compile(r"\s*COMMENT(\s|$)", re.IGNORECASE)
-_NOT_TEXT = re.compile("[\udc80-\udcff\x00]")
+_MACRO_START = re.compile(r"\s*MACRO\s", re.IGNORECASE)
+_MACRO_END = re.compile(r"(?<![^\s;)])END\s*;|^\s*END\s*$", re.IGNORECASE)
+_NOT_TEXT = re.compile("[\ud800-\udfff\x00]")
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x08\x0e-\x1f]")
 _TYPOGRAPHIC_QUOTE = re.compile(r"(?<![^\s.,(=])[\u2018\u2019\u201c\u201d\u201e]")
 
@@ -37,10 +42,24 @@ class Statement:
 
 def statements(lines: list[str]) -> Iterator[Statement | Mistake]:
     parts: list[str] = []
-    start, runs_on = 0, False
+    start, runs_on, in_macro, depth, size = 0, False, False, 0, 0
     for number, line in enumerate(lines, 1):
+        if not (parts or in_macro) and _MACRO_START.match(line):
+            in_macro = True
+            yield Statement(number, "MACRO")  # its body is not statements yet
+        if in_macro:
+            in_macro = not _MACRO_END.search(line[:LONGEST_STATEMENT])
+            continue
+        if not (parts or line):
+            continue
+        size = len(line) + 1 + (size if parts else 0)
         try:
-            pieces = [""] if _COMMENT_LINE.match(line) and not parts else _split_line(line, number)
+            if size > LONGEST_STATEMENT:
+                raise Mistake(start if parts else number, "this statement is over the limit of 256 KiB")
+            is_comment = not parts and _COMMENT_LINE.match(line)
+            pieces, depth = _split_line(
+                "" if is_comment else line, number, depth if parts and not runs_on else 0
+            )
         except Mistake as mistake:
             parts = []
             yield mistake
@@ -61,9 +80,9 @@ def statements(lines: list[str]) -> Iterator[Statement | Mistake]:
         yield Statement(start, "\n".join(parts))
 
 
-def _split_line(line: str, number: int) -> list[str]:
-    """The line without its comment, cut at each semicolon that ends a statement."""
-    pieces, start, end, depth = [], 0, len(line), 0
+def _split_line(line: str, number: int, depth: int) -> tuple[list[str], int]:
+    """The line without its comment, cut at each semicolon that ends a statement, and its open parentheses."""
+    pieces, start, end = [], 0, len(line)
     for match in _PIECE.finditer(line):
         if match.lastgroup == "unclosed":
             raise Mistake(number, "a quote is opened and not closed")
@@ -75,11 +94,15 @@ def _split_line(line: str, number: int) -> list[str]:
             start = match.end()
         depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))
     if _NOT_TEXT.search(line, 0, end):
-        raise Mistake(number, "this line is not UTF-8 text", "save the file as UTF-8")
+        raise Mistake(number, "this line is not UTF-8 text", "save the file as UTF-8, or name its CHARSET")
+    if invisible := _INVISIBLE.search(line, 0, end):
+        raise Mistake(
+            number, f"this line has the invisible character U+{ord(invisible[0]):04X}", "type it again"
+        )
     if _CONTROL_CHARACTER.search(line, 0, end):
         raise Mistake(
             number, "this line has control characters, such as a terminal's colour codes", "remove them"
         )
     if _TYPOGRAPHIC_QUOTE.search(line, 0, end):
         raise Mistake(number, "this line has a typographic quotation mark", "type a straight one: \" or '")
-    return [*pieces, line[start:end]]
+    return [*pieces, line[start:end]], depth

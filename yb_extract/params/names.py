@@ -23,6 +23,11 @@ def identifier(text: str) -> str:
     return text[1:-1].replace('""', '"') if text.startswith('"') else text.translate(_FOLD)
 
 
+def spelled(text: str) -> str:
+    """A name with its letter case as it counts."""
+    return text if text.startswith('"') else identifier(text)
+
+
 @dataclass(frozen=True)
 class _Part:
     spelling: str

@@ -1,7 +1,7 @@
 """From a group's name to its settings, or to every mistake in its file at once."""
 
+import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +11,19 @@ from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
 from yb_extract.errors import Code, Problems, YbxError
-from yb_extract.params import keywords, replicat
+from yb_extract.errors.findings import Finding
+from yb_extract.params import common, foreign, keywords, logins, replicat, tables
 from yb_extract.params.common import GroupSettings
-from yb_extract.params.cursor import Cursor, suggestion
-from yb_extract.params.draft import LOGIN_KEYWORDS, Draft, Readers
+from yb_extract.params.draft import Draft, Place, Readers, Remark
+from yb_extract.params.environment import Environment
 from yb_extract.params.home import Home, group_name
-from yb_extract.params.lexer import ENDS_AT_SEMICOLON, Mistake, Statement, statements
+from yb_extract.params.reading import Reading, Vocabulary
 from yb_extract.params.replicat import ReplicatSettings
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.params.text import read_lines
 
-_MOST_MISTAKES = 100
+log = logging.getLogger(__name__)
+
 S = TypeVar("S", bound=GroupSettings)
 
 
@@ -29,27 +31,87 @@ S = TypeVar("S", bound=GroupSettings)
 class Kind(Generic[S]):
     keyword: str
     settings: type[S]
-    readers: Readers
+    vocabulary: Vocabulary
 
 
-EXTRACT = Kind("EXTRACT", ExtractSettings, keywords.READERS)
-REPLICAT = Kind("REPLICAT", ReplicatSettings, replicat.READERS)
+EXTRACT = Kind(
+    "EXTRACT",
+    ExtractSettings,
+    Vocabulary(
+        keywords.READERS,
+        foreign.PASSED_OVER | foreign.PASSED_OVER_BY_EXTRACT,
+        dict.fromkeys(replicat.READERS, "it belongs in a Replicat's file, which starts with REPLICAT")
+        | foreign.REFUSED
+        | foreign.REFUSED_BY_EXTRACT,
+    ),
+)
+REPLICAT = Kind(
+    "REPLICAT",
+    ReplicatSettings,
+    Vocabulary(
+        replicat.READERS,
+        foreign.PASSED_OVER | foreign.PASSED_OVER_BY_REPLICAT,
+        dict.fromkeys(keywords.READERS, "it belongs in the file of the Extract that writes the trail")
+        | foreign.REFUSED
+        | foreign.REFUSED_BY_REPLICAT,
+    ),
+)
+_OUTLINE = Vocabulary(
+    Readers(
+        SETENV=common.READERS["SETENV"],
+        EXTRACT=keywords.READERS["EXTRACT"],
+        REPLICAT=replicat.READERS["REPLICAT"],
+        EXTTRAIL=common.read_trail,
+    ),
+    {},
+    {},
+    skips_the_rest=True,
+)
 _REQUIRED = {
     "sourcedb": "SOURCEDB",
     "targetdb": "TARGETDB",
     "trail": "EXTTRAIL",
-    "tables": "TABLE",
+    "table_rules": "TABLE",
     "maps": "MAP",
 }
 
 
+@dataclass(frozen=True)
+class Review(Generic[S]):
+    settings: S | None
+    """None if any finding is an error."""
+    understood: list[tuple[Place, str]]
+    """Each statement that is honoured, with no secret in it."""
+    findings: list[Finding]
+
+    def valid_settings(self) -> S:
+        if self.settings is None:
+            raise Problems([finding.problem for finding in self.findings if finding.stops])
+        return self.settings
+
+
+def _read(
+    lines: list[str], path: Path, home: Path, environment: Mapping[str, str], vocabulary: Vocabulary
+) -> Draft:
+    draft = Draft(home, Environment(environment), Place(path))
+    Reading(draft, vocabulary).read(path, lines)
+    return draft
+
+
+def _outline(home: Home, group: str) -> Draft:
+    path = home.parameter_file(group)
+    return _read(read_lines(path), path, home.path, os.environ, _OUTLINE)
+
+
 def program_of(home: Home, group: str) -> Literal["EXTRACT", "REPLICAT"]:
-    draft = Draft(home.path)
-    _read_statements(read_lines(home.parameter_file(group)), draft, os.environ, REPLICAT.readers)
-    return "REPLICAT" if "group" in draft.values else "EXTRACT"
+    found = _outline(home, group).keywords
+    return "REPLICAT" if "REPLICAT" in found and "EXTRACT" not in found else "EXTRACT"
 
 
 def load_settings(home: Home, group: str) -> ExtractSettings:
+    if program_of(home, group) == "REPLICAT":
+        message = f"{group_name(group)} is a Replicat, and this command is for an Extract"
+        raise YbxError(Code.USAGE, message, "`yb-extract info` lists the groups")
     return _load(home, group, EXTRACT)
 
 
@@ -58,105 +120,80 @@ def load_replicat_settings(home: Home, group: str) -> ReplicatSettings:
 
 
 def _load(home: Home, group: str, kind: Kind[S]) -> S:
-    path, program = home.parameter_file(group), program_of(home, group)
-    if program != kind.keyword and program == "REPLICAT":
-        message = f"{group_name(group)} is a Replicat, and this command is for an Extract"
-        raise YbxError(Code.USAGE, message, "`yb-extract info` lists the groups")
-    return parse_settings(read_lines(path), path, home.path, group_name(group), os.environ, kind)
+    found = review_group(home, group, kind)
+    for finding in found.findings:
+        if finding.problem.code == Code.PARAMETER_PASSED_OVER:
+            log.info("%s %s", finding.problem.code.label, finding.problem.message)
+    return found.valid_settings()
 
 
 def load_trail_path(home: Home, group: str) -> Path:
     """Whoever only reads a trail need not have the source's password in their environment."""
-    draft = Draft(home.path)
-    _read_statements(read_lines(home.parameter_file(group)), draft, os.environ, EXTRACT.readers)
-    trail = draft.values.get("trail")
+    trail = _outline(home, group).values.get("trail")
     if isinstance(trail, Path):
         return trail
     is_replicat = program_of(home, group) == "REPLICAT"
     return (load_replicat_settings(home, group) if is_replicat else load_settings(home, group)).trail
 
 
+def review_group(home: Home, group: str, kind: Kind[S]) -> Review[S]:
+    path = home.parameter_file(group)
+    return review(read_lines(path), path, home.path, group_name(group), os.environ, kind)
+
+
 def parse_settings(
     lines: list[str], path: Path, home: Path, group: str, environment: Mapping[str, str], kind: Kind[S]
 ) -> S:
-    draft = Draft(home)
-    mistakes = _read_statements(lines, draft, environment, kind.readers)
+    return review(lines, path, home, group, environment, kind).valid_settings()
+
+
+def review(
+    lines: list[str], path: Path, home: Path, group: str, environment: Mapping[str, str], kind: Kind[S]
+) -> Review[S]:
+    draft = _read(lines, path, home, environment, kind.vocabulary)
+    mistakes = draft.mistakes
     if draft.values.get("group", group) != group:
-        mistakes.append(
-            Mistake(
-                draft.lines["group"], f"{kind.keyword} names another group", f"write {kind.keyword} {group}"
-            )
-        )
-    values: dict[str, Any] = draft.values | draft.lists
+        message = f"{kind.keyword} names another group"
+        fix = f"write {kind.keyword} {group}, or give the file the group's name"
+        mistakes.append(Remark(draft.places["group"], message, fix))
+    unknown_login = logins.resolve(draft, "sourcedb" if kind.keyword == "EXTRACT" else "targetdb")
+    values: dict[str, Any] = draft.values | draft.lists | {"unknown_login": unknown_login}
+    settings = None
     try:
         settings = kind.settings(**values)
-        if not mistakes:
-            return settings
     except ValidationError as error:
-        mistakes += _invalid_values(error, draft, kind.keyword, report_missing=not mistakes)
+        mistakes += list(_invalid_values(error, draft, Place(path), kind.keyword))
     except SettingsError as error:
-        mistakes.append(Mistake(0, f"a YB_EXTRACT_ environment variable is not valid: {error}"))
-    raise Problems(
-        [
-            YbxError(Code.PARAMETER_INVALID, f"{path}{f':{m.line}' if m.line else ''}: {m.message}", m.fix)
-            for m in sorted(mistakes, key=lambda mistake: mistake.line)
-        ]
+        mistakes.append(Remark(Place(path), f"a YB_EXTRACT_ environment variable is not valid: {error}"))
+    notes = sorted([*draft.notes, *common.idle_variables(draft)], key=lambda note: note.place.order)
+    findings = [
+        *(Finding("error", m.as_error(), stops=True) for m in sorted(mistakes, key=lambda m: m.place.order)),
+        *([Finding("warning", unknown_login.as_error())] if unknown_login else []),
+        *(
+            Finding("warning", idle.as_error(Code.PARAMETER_PASSED_OVER))
+            for idle in tables.idle_switches(draft)
+        ),
+        *(Finding("note", note.as_error(Code.PARAMETER_PASSED_OVER)) for note in notes),
+    ]
+    return Review(
+        None if mistakes else settings, sorted(draft.understood, key=lambda entry: entry[0].order), findings
     )
 
 
-def _read_statements(
-    lines: list[str], draft: Draft, environment: Mapping[str, str], readers: Readers
-) -> list[Mistake]:
-    mistakes: list[Mistake] = []
-    follows_login = False
-    for statement in statements(lines):
-        if len(mistakes) >= _MOST_MISTAKES:
-            break
-        if isinstance(statement, Mistake):
-            mistakes.append(statement)
-            continue
-        cursor = Cursor(statement, environment)
-        try:
-            _read_statement(statement, cursor, draft, readers, follows_login=follows_login)
-        except Mistake as mistake:
-            mistakes.append(mistake)
-        follows_login = cursor.is_secret
-    return mistakes
-
-
-def _read_statement(
-    statement: Statement, cursor: Cursor, draft: Draft, readers: Readers, *, follows_login: bool
-) -> None:
-    word = cursor.word().upper()
-    if not word:
-        return
-    if word not in readers:
-        fix = suggestion(word, readers)
-        # Behind a login, a stray word may be the rest of a password.
-        cursor.is_secret = not re.fullmatch(r"\w{1,64}", word) or (follows_login and not fix)
-        shown = "at the start of this statement" if cursor.is_secret else word
-        raise cursor.mistake(f"unknown parameter {shown}", fix or "see docs/parameters.md for the known ones")
-    cursor.is_secret = word in ("SOURCEDB", "TARGETDB", *LOGIN_KEYWORDS)
-    readers[word](cursor, draft)
-    cursor.finish()
-    if word in ENDS_AT_SEMICOLON and not statement.has_semicolon:
-        raise Mistake(statement.line, f"this {word} statement has no semicolon", "end it with ;")
-
-
-def _invalid_values(
-    error: ValidationError, draft: Draft, program: str, *, report_missing: bool
-) -> Iterator[Mistake]:
+def _invalid_values(error: ValidationError, draft: Draft, file: Place, program: str) -> Iterator[Remark]:
     for detail in error.errors():
-        name = str(detail["loc"][0])
+        name = str(detail["loc"][0]) if detail["loc"] else ""
         problem = detail["msg"].removeprefix("Value error, ").replace("Input", "the value")
         if detail["type"] == "missing":
-            if report_missing:  # otherwise it is most likely the statement that was already refused
-                yield Mistake(
-                    0,
-                    f"the file has no {_REQUIRED.get(name, program)} statement",
-                    "add one; params/ has examples",
-                )
-        elif name in draft.lines:
-            yield Mistake(draft.lines[name], problem)
+            keyword = _REQUIRED.get(name, program)
+            if draft.mistakes and (draft.is_incomplete or keyword in draft.keywords):
+                continue
+            if keyword.endswith("DB") and (login := draft.places.get("userid")):
+                fix = f"write {keyword} postgresql://host:5433/database before it"
+                yield Remark(login, f"USERID names no server, and the file has no {keyword} statement", fix)
+            else:
+                yield Remark(file, f"the file has no {keyword} statement", "add one; params/ has examples")
+        elif name in draft.places or not name:
+            yield Remark(draft.places.get(name, file), problem)
         else:
-            yield Mistake(0, f"YB_EXTRACT_{name.upper()} in the environment: {problem}")
+            yield Remark(file, f"YB_EXTRACT_{name.upper()} in the environment: {problem}")

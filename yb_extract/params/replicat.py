@@ -137,14 +137,16 @@ def _reperror(cursor: Cursor, draft: Draft) -> None:
         fix = "write REPERROR (DEFAULT, DISCARD), or name a SQLSTATE, as in REPERROR (23505, ABEND)"
         raise cursor.mistake("expected DEFAULT or a SQLSTATE, and then DISCARD or ABEND", fix)
     draft.add("error_responses", (error, response[0]))
-    draft.lines["error_responses"] = cursor.line
 
 
 @READERS.keyword("DISCARDFILE")
 def _discardfile(cursor: Cursor, draft: Draft) -> None:
     draft.set(cursor, "discard_file", draft.home / cursor.value("a file's path"))
-    if not cursor.at_end():
-        cursor.option("APPEND")
+    while not cursor.at_end():
+        if (option := cursor.option("APPEND", "PURGE", "MEGABYTES")) == "MEGABYTES":
+            cursor.integer("a file's size")
+        if option != "APPEND":
+            draft.pass_over(cursor, f"DISCARDFILE {option}", "a discarded row is never thrown away")
 
 
 @READERS.keyword("KAFKAPROPERTIES")

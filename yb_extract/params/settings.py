@@ -4,8 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, SecretStr, field_validator
 
-from yb_extract.params.common import GroupSettings, libpq_options
-from yb_extract.params.names import TablePattern
+from yb_extract.params.common import GroupSettings
+from yb_extract.params.libpq import libpq_options
+from yb_extract.params.names import Name, TablePattern
+from yb_extract.params.rules import TableRule
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -13,8 +15,9 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 class ExtractSettings(GroupSettings):
     sourcedb: SecretStr
     trail_megabytes: int = Field(default=500, ge=1, le=100_000)
-    tables: tuple[InstanceOf[TablePattern], ...]
+    table_rules: tuple[InstanceOf[TableRule], ...]
     excluded_tables: tuple[InstanceOf[TablePattern], ...] = ()
+    filter_tables: tuple[Name, ...] = ()
     publications: tuple[str, ...] = ()
 
     heartbeat_seconds: float = Field(default=1, ge=0.05, le=3600)
@@ -37,6 +40,15 @@ class ExtractSettings(GroupSettings):
     def _is_understood_by_libpq(cls, sourcedb: SecretStr) -> SecretStr:
         libpq_options(sourcedb.get_secret_value())
         return sourcedb
+
+    @field_validator("publications")
+    @classmethod
+    def _each_once(cls, publications: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(publications))
+
+    @property
+    def tables(self) -> tuple[TablePattern, ...]:
+        return tuple(rule.pattern for rule in self.table_rules)
 
     @property
     def trail_file_bytes(self) -> int:

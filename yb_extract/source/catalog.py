@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Struct
 
-from yb_extract.source import catalog_sql
+from yb_extract.source import catalog_sql, heartbeat
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect
 from yb_extract.source.publications import Publication
@@ -127,8 +127,12 @@ class Catalog:
         wants: Callable[[tuple[Name, ...]], bool],
         own_publication: str = "",
         streamed_partitions: Container[int] | None = None,
+        also_listed: Collection[Name] = (),
     ) -> None:
         """With `streamed_partitions`, only those count as published through a parent."""
+        self._listing_query = catalog_sql.listing(
+            name for schema, name in also_listed if schema == heartbeat.SCHEMA
+        )
         self._streamed_partitions = streamed_partitions
         self._dialect = dialect
         self._publications = publications
@@ -142,7 +146,7 @@ class Catalog:
 
     async def read(self, connection: Connection, also: Collection[int] = ()) -> dict[int, CatalogTable]:
         """The wanted and our published tables, and `also`. While nothing changes, it is the same object."""
-        query = catalog_sql.unless_unchanged(catalog_sql.listing(), self._listing_digest)
+        query = catalog_sql.unless_unchanged(self._listing_query, self._listing_digest)
         [[digest, body]] = await connection.query(query)
         if body:
             self.listing = _listing(msgspec.json.decode(body, type=list[_Listed]))

@@ -15,7 +15,8 @@ def unless_unchanged(document: str, digest: str) -> str:
                SELECT md5(body), CASE WHEN md5(body) <> {sql.literal(digest)} THEN body END FROM document"""
 
 
-def listing() -> str:
+def listing(own_tables: Iterable[str] = ()) -> str:
+    """Of our own schema, only `own_tables`."""
     return f"""
         SELECT coalesce(json_agg(json_build_array(
                    c.oid::bigint, n.nspname, c.relname, c.relkind = 'p', i.inhparent::bigint, c.relreplident
@@ -24,7 +25,8 @@ def listing() -> str:
         JOIN pg_namespace n ON n.oid = c.relnamespace
         LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
         WHERE c.relkind IN ('r', 'p') AND c.oid >= {_FIRST_USER_OID} AND n.nspname !~ '^pg_'
-          AND n.nspname NOT IN ('information_schema', '{heartbeat.SCHEMA}')"""
+          AND n.nspname <> 'information_schema'
+          AND (n.nspname <> '{heartbeat.SCHEMA}' OR c.relname::text = ANY({sql.literals(own_tables)}))"""
 
 
 def details(

@@ -122,6 +122,8 @@ class Table(Struct, frozen=True):
     load: LoadProgress | None = None
     skipped_micros: int | None = None
     """When an operator moved the position, so that DDL may have gone unseen. Cleared by a catalog reading."""
+    source: Layout | None = None
+    """The layout that the stream sends, where the parameter file lists columns of the table."""
 
     @property
     def name(self) -> Name:
@@ -140,16 +142,26 @@ class RegistrationUpdate(Struct, frozen=True, tag="registration"):
     registration: Registration | None
 
 
+class Aliases(Struct, frozen=True):
+    """The renames that the parameter file's column lists have outlived."""
+
+    tables: tuple[tuple[Name, Name], ...] = ()
+    """A table's name, and one that it had before."""
+    columns: tuple[tuple[Name, str, str], ...] = ()
+    """A table, a listed column, and another name of that column; an empty one if it is known to be absent."""
+
+
 class Choices(Struct, frozen=True, tag="choices"):
     """What `table add` and `table remove` said. It outranks the parameter file's patterns."""
 
     added: tuple[Name, ...] = ()
     removed: tuple[Name, ...] = ()
+    aliases: Aliases = Aliases()
 
     def after(self, names: tuple[Name, ...], *, add: bool) -> "Choices":
         added, removed = set(self.added) - set(names), set(self.removed) - set(names)
         (added if add else removed).update(names)
-        return Choices(tuple(sorted(added)), tuple(sorted(removed)))
+        return Choices(tuple(sorted(added)), tuple(sorted(removed)), self.aliases)
 
 
 StateUpdate = TableUpdate | RegistrationUpdate | Choices

@@ -5,7 +5,7 @@
 
 from yb_extract.errors import Problems
 from yb_extract.errors.findings import Finding
-from yb_extract.extract.checks import common, yugabyte
+from yb_extract.extract.checks import common, options, yugabyte
 from yb_extract.extract.checks.survey import Survey, survey
 from yb_extract.source.dialect import YugabyteDialect
 
@@ -14,7 +14,7 @@ _ORDER = ("error", "warning", "note")
 
 
 def findings(facts: Survey) -> list[Finding]:
-    found = list(common.findings(facts))
+    found = [*common.findings(facts), *options.findings(facts)]
     if isinstance(facts.dialect, YugabyteDialect):
         found += yugabyte.findings(facts, facts.dialect.release)
     return sorted(found, key=lambda finding: _ORDER.index(finding.severity))

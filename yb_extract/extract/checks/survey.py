@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.errors.findings import Finding
-from yb_extract.extract import refresh
+from yb_extract.extract import layouts, refresh
 from yb_extract.extract.scope import Scope
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.source import gflags, heartbeat, publications, sql
@@ -64,6 +64,8 @@ class Survey:
     selected: list[CatalogTable]
     flags: ClusterFlags
     untracked: frozenset[int]
+    unique_keys: dict[int, list[set[int]]]
+    """Of the tables with KEYCOLS."""
 
     @property
     def plugin(self) -> str:
@@ -87,9 +89,10 @@ def open_catalog(settings: ExtractSettings, scope: Scope) -> Catalog:
     return Catalog(
         scope.dialect,
         names,
-        scope.selection.wants,
+        scope.watches,
         "" if settings.publications else names[0],
         scope.streamed_partitions,
+        settings.filter_tables,
     )
 
 
@@ -110,6 +113,10 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         tables = await catalog.read(connection, also=catalog.listing.lineages)
     else:
         tables = await catalog.read(connection)
+    is_same_source = registration and registration.source.is_same(server.identity)
+    for known in state.tables.values():
+        if (entry := tables.get(known.relation_id)) and (is_same_source or entry.name == known.name):
+            scope.shaper.learn(known, layouts.catalog_layout(entry), entry.lineage, is_current=True)
     selected = [table for table in tables.values() if scope.selection.wants(table.lineage)]
     ours = f"FROM pg_class c WHERE c.oid = ANY({sql.oids(table.relation_id for table in selected)})"
     [standing] = await connection.fetch(
@@ -151,4 +158,19 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         selected=selected,
         flags=flags,
         untracked=refresh.untracked_tables(registration, flags, server),
+        unique_keys=await _read_unique_keys(server, scope, selected),
     )
+
+
+async def _read_unique_keys(
+    server: Server, scope: Scope, tables: list[CatalogTable]
+) -> dict[int, list[set[int]]]:
+    keyed = [t.relation_id for t in tables if (lists := scope.shaper.lists(t.lineage)) and lists.key]
+    query = f"""SELECT indrelid::bigint, array_to_string((indkey::int2[])[0:indnkeyatts - 1], ' ')
+                FROM pg_index
+                WHERE indrelid = ANY({sql.oids(keyed)})
+                  AND indisunique AND indisvalid AND indpred IS NULL"""
+    found: dict[int, list[set[int]]] = {}
+    for relation_id, attnums in await server.control.query(query) if keyed else ():
+        found.setdefault(int(relation_id or 0), []).append(set(map(int, (attnums or "").split())))
+    return found

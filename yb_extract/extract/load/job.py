@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yb_extract.extract import layouts
 from yb_extract.extract.ledger import Ledger
@@ -53,7 +53,8 @@ class Plan:
     def current_table(self, ledger: Ledger) -> Table | None:
         """The table as it stands now, unless the stream has outdated this plan."""
         table = ledger.tables.get(self.table.relation_id)
-        return table if table and layouts.is_settled(table, self.entry) else None
+        has_our_columns = table and table.layout.column_names == self.queries.columns
+        return table if table and has_our_columns and layouts.is_settled(table, self.entry) else None
 
 
 class TableReader:
@@ -89,7 +90,9 @@ class TableReader:
         publications = context.ledger.registration.publications
         queries = await plan_chunks(connection, context.server.dialect, entry, publications)
         table = context.ledger.tables.get(relation_id)
-        return Plan(table, entry, queries, digest) if table and layouts.is_settled(table, entry) else None
+        if not (table and layouts.is_settled(table, entry)):
+            return None
+        return Plan(table, entry, replace(queries, columns=table.layout.column_names), digest)
 
     async def wait_out_writers(self, table: Table, on_snapshot: Callable[[Snapshot], None]) -> bool:
         """What a transaction wrote before the table was published is never streamed, so it must be read.

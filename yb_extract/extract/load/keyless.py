@@ -34,6 +34,9 @@ class _HeldChanges:
             self._file.write(_HELD_HEADER.pack(xid, len(row)) + row)
         return []
 
+    def on_ignored_row(self, row: bytes, xid: int) -> list[bytes]:
+        return []
+
     def on_commit(self) -> None:
         """A keyless load starts afresh after a crash, so nothing has to be durable."""
 

@@ -12,6 +12,7 @@ from yb_extract.extract.load.job import LoadContext, Plan, TableReader
 from yb_extract.extract.load.keyed import KeyedLoad
 from yb_extract.extract.load.keyless import KeylessLoad
 from yb_extract.extract.load.tracker import Tracker
+from yb_extract.extract.shaping import has_substitute_key
 from yb_extract.source import sql
 from yb_extract.source.chunks import HASH_CODES, TableSize, read_size
 from yb_extract.source.faults import ServerError
@@ -191,8 +192,8 @@ class Loader:
         relation_id = plan.table.relation_id
         # Before load_begin, so that a table we may not read leaves its readers' copies alone.
         await (await reader.connection()).query(plan.queries.probe())
-        if not plan.table.layout.key:
-            log.info("loading %s, which has no key, from one snapshot", plan.table.layout.name)
+        if not plan.table.layout.key or has_substitute_key(plan.table):
+            log.info("loading %s, which has no key to go by, from one snapshot", plan.table.layout.name)
             return await KeylessLoad(self._context, reader, plan).run()
         tracker = await self._context.pump.between_transactions(partial(self._begin, plan))
         if tracker and self._trackers.get(relation_id) is tracker:

@@ -141,6 +141,10 @@ class Tracker:
             else [row, *self._move(table.load, old_key, new_key, after)]
         )
 
+    def on_ignored_row(self, row: bytes, xid: int) -> list[bytes]:
+        """An ignored update can move a row out of the scan's way as well as any."""
+        return self.on_row(row, xid)[1:]
+
     def _move(self, load: LoadProgress, old_key: Key, new_key: Key, after: list[Value]) -> list[bytes]:
         """A reader that lacks the old row passes over the update, and the scan may be past the new key."""
         may_be_missing = old_key in self.moved_keys or not load.scanned

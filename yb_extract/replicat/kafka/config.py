@@ -52,6 +52,7 @@ class KafkaConfig:
 
     @classmethod
     def load(cls, settings: ReplicatSettings) -> Self:
+        settings.require_known_login()
         path = settings.kafka_properties
         properties = read_properties(read_lines(path), path, os.environ) if path else {}
         if settings.userid:

@@ -1,0 +1,39 @@
+from tests.support.leaks import is_on_disk
+
+
+def test_an_excluded_column_never_reaches_the_disk_whatever_is_renamed(extract, source):
+    source.sql(
+        "CREATE TABLE people (id int PRIMARY KEY, ssn text DEFAULT 'hunter2', name text)",
+        "ALTER TABLE people REPLICA IDENTITY FULL",
+        "CREATE TABLE cards (id int PRIMARY KEY, kind text, number text)",
+        "INSERT INTO people SELECT n, 'hunter2', 'loaded' FROM generate_series(1, 50) n",
+        "INSERT INTO cards VALUES (1, 'a', 'hunter2')",
+    )
+    extract.register(
+        "INITIALLOAD\nTABLE public.*;\n"
+        "TABLE public.people, COLSEXCEPT (ssn);\nTABLE public.cards, COLS (id, kind);"
+    )
+    source.sql("UPDATE people SET id = 100, ssn = 'hunter2!' WHERE id = 1", "DELETE FROM people WHERE id = 2")
+    extract.catch_up()
+    source.sql(
+        "ALTER TABLE people RENAME ssn TO tax_id",
+        "INSERT INTO people VALUES (101, 'hunter2', 'streamed')",
+        "ALTER TABLE people RENAME tax_id TO code",
+        "UPDATE people SET name = 'updated' WHERE id = 3",
+        "ALTER TABLE cards ADD pin text DEFAULT 'hunter2'",
+        "ALTER TABLE cards RENAME kind TO brand",
+        "INSERT INTO cards VALUES (2, 'b', 'hunter2', 'hunter2')",
+    )
+    extract.catch_up()
+    assert not extract.records("gap")
+    source.sql("ALTER TABLE people RENAME TO persons", "INSERT INTO persons VALUES (102, 'hunter2', 'moved')")
+    extract.catch_up()
+
+    copies = extract.copies()
+    for table, columns in (("persons", "id, name"), ("cards", "id, brand")):
+        assert (copies["public", table].state, copies["public", table].rows()) == (
+            "live",
+            source.rows(table, columns=columns),
+        )
+    assert is_on_disk("loaded", extract.home)
+    assert not is_on_disk("hunter2", extract.home)

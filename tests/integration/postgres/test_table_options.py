@@ -1,0 +1,133 @@
+"""COLS, COLSEXCEPT, KEYCOLS, the IGNORE switches and FILTERTABLE."""
+
+import json
+
+from tests.support.leaks import is_on_disk
+
+PEOPLE = "CREATE TABLE people (id int PRIMARY KEY, ssn text, name text)"
+
+
+def assert_copy(extract, table, columns):
+    copy = extract.copies()["public", table]
+    assert (copy.state, copy.rows()) == ("live", extract.source.rows(table, columns=columns))
+
+
+def test_check_refuses_lists_that_do_not_fit_and_shows_what_each_pattern_matches(pg_extract, postgres):
+    postgres.sql(*(PEOPLE.replace("people", name) for name in ("typo", "keyed", "other", "fine", "tmp")))
+    pg_extract.configure(
+        "TABLE public.typo, COLSEXCEPT (sn);\nTABLE public.keyed, COLS (name);\n"
+        "TABLE public.other, KEYCOLS (name);\nTABLEEXCLUDE public.tmp\n"
+        "GETUPDATEBEFORES\nTABLE public.f*, COLSEXCEPT (ssn, dob);"
+    )
+    shown = pg_extract.run("check", expect=1).stdout
+    for expected in (
+        "public.typo cannot be captured: the parameter file lists sn,",
+        "public.keyed cannot be captured: the parameter file leaves out its key column id",
+        "public.other cannot be captured: its updates and deletes would lack the old values of KEYCOLS",
+        "TABLE public.f* lists dob, and matches no table with such a column",
+        "a switch asks for whole old rows of public.fine",
+        "TABLE public.f* matches 1\n  public.fine, without ssn\n",
+        "TABLEEXCLUDE public.tmp matches 1\n  public.tmp\n",
+    ):
+        assert expected in shown
+    matches = json.loads(pg_extract.run("check", "--json", expect=1).stdout)["matches"]
+    assert matches[3]["tables"] == [{"table": "public.fine", "captured": True, "left_out": ["ssn"]}]
+    pg_extract.run("register", expect=3)
+
+
+def test_a_changed_list_holds_for_the_backlog_and_brings_a_load(pg_extract, postgres):
+    extract = pg_extract
+    postgres.sql(PEOPLE, "INSERT INTO people VALUES (1, 'public', 'a')")
+    extract.register("INITIALLOAD\nTABLE public.people;").catch_up()
+
+    # The line is written for the new name, while the backlog still has the old one.
+    postgres.sql("INSERT INTO people VALUES (2, 'hunter2', 'b')", "ALTER TABLE people RENAME ssn TO tax_id")
+    extract.configure("TABLE public.people, COLSEXCEPT (tax_id, future);").catch_up()
+    assert [record.op for record in extract.records("layout", "gap", "load_end")][2:] == [
+        "layout",
+        "gap",
+        "load_end",
+    ]
+    postgres.sql("ALTER TABLE people ADD future text DEFAULT 'hunter2'", "UPDATE people SET name = 'c'")
+    extract.catch_up()
+    assert_copy(extract, "people", "id, name")
+
+    postgres.sql("INSERT INTO people VALUES (3, 'hunter2', 'd')")
+    extract.configure("TABLE public.people, COLSEXCEPT (taxid, future);").catch_up()
+    last = extract.records("gap")[-1]
+    assert (last.state, "lists taxid" in last.reason) == ("not captured", True)
+    assert not is_on_disk("hunter2", extract.home)
+
+    extract.configure("TABLE public.people, COLS (id);").catch_up()
+    assert_copy(extract, "people", "id")
+    extract.configure("TABLE public.people;").catch_up()
+    assert_copy(extract, "people", "*")
+
+
+def test_an_exclusion_outlives_ambiguous_ddl_a_new_slot_and_new_partitions(pg_extract, postgres):
+    extract = pg_extract
+    postgres.sql(
+        f"{PEOPLE} PARTITION BY RANGE (id)",
+        "CREATE TABLE low PARTITION OF people FOR VALUES FROM (0) TO (10)",
+        "CREATE TABLE loose (ssn text, name text)",
+        "ALTER TABLE loose REPLICA IDENTITY FULL",
+        "INSERT INTO loose VALUES ('hunter2', 'a'), ('hunter2!', 'a')",
+    )
+    extract.register("INITIALLOAD\nTABLE public.*, COLSEXCEPT (ssn);").catch_up()
+    postgres.sql(
+        "ALTER TABLE people RENAME ssn TO x",
+        "INSERT INTO people VALUES (1, 'hunter2', 'a')",
+        "ALTER TABLE people DROP name, ADD name text",
+        "INSERT INTO people VALUES (2, 'hunter2', 'b')",
+        "CREATE TABLE high PARTITION OF people FOR VALUES FROM (10) TO (20)",
+        "INSERT INTO people VALUES (11, 'hunter2', 'c')",
+        "DELETE FROM loose WHERE ssn = 'hunter2'",
+    )
+    extract.catch_up()
+    assert any("which column is which" in gap.reason for gap in extract.records("gap"))
+    assert_copy(extract, "loose", "name")
+    postgres.sql(
+        f"SELECT pg_drop_replication_slot('{postgres.slots()[0]['slot_name']}')",
+        "ALTER TABLE loose RENAME ssn TO y",
+        "ALTER TABLE people DETACH PARTITION low",
+    )
+    extract.run("recover", "--yes")
+    extract.catch_up()
+    for table, columns in (("low", "id, name"), ("high", "id, name"), ("loose", "name")):
+        assert_copy(extract, table, columns)
+    assert not is_on_disk("hunter2", extract.home)
+
+
+def test_keycols_gives_readers_a_key(pg_extract, postgres):
+    postgres.sql(
+        "CREATE TABLE t (code text NOT NULL UNIQUE, v text)",
+        "ALTER TABLE t REPLICA IDENTITY FULL",
+        "INSERT INTO t VALUES ('a', '1'), ('b', '2')",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE public.t, KEYCOLS (code);").catch_up()
+    assert "KEYCOLS" not in pg_extract.run("check").stdout
+    postgres.sql("ALTER TABLE t RENAME code TO sku", "UPDATE t SET sku = 'c' WHERE v = '1'")
+    pg_extract.catch_up()
+    assert [record.layout.key for record in pg_extract.records("layout", "gap")] == [("code",), ("sku",)]
+    pg_extract.assert_equal("t")
+    pg_extract.configure("TABLE public.t, KEYCOLS (v);").catch_up()
+    assert (
+        "no unique index on NOT NULL columns backs the KEYCOLS of public.t" in pg_extract.run("check").stdout
+    )
+    assert [record.layout.key for record in pg_extract.records("load_end")] == [("code",), ("v",)]
+
+
+def test_filtertable_and_ignore_switches(pg_extract, postgres):
+    postgres.sql(PEOPLE, "CREATE SCHEMA yb_extract", "CREATE TABLE yb_extract.mark (id int PRIMARY KEY)")
+    pg_extract.register("TRANLOGOPTIONS FILTERTABLE yb_extract.mark\nIGNOREDELETES\nTABLE *.*;")
+    many = "INSERT INTO people SELECT n, repeat('x', 1000) FROM generate_series({0}, {0} + 9999) n"
+    postgres.sql(
+        f"{many.format(0)}; INSERT INTO yb_extract.mark VALUES (1)",
+        many.format(10_000),
+        "DELETE FROM people WHERE id = 10000",
+    )
+    pg_extract.catch_up()
+    assert sorted(map(int, pg_extract.copies()["public", "people"].column("id"))) == list(
+        range(10_000, 20_000)
+    )
+    assert list(pg_extract.copies()) == [("public", "people")]

@@ -1,0 +1,81 @@
+"""Whether the source can give what the column lists, the switches and FILTERTABLE ask for. No I/O."""
+
+from collections.abc import Iterator
+
+from yb_extract.errors import Code
+from yb_extract.errors.findings import Finding, error, warning
+from yb_extract.extract import layouts
+from yb_extract.extract.checks.survey import Survey
+from yb_extract.extract.publisher import publish_by_hand
+from yb_extract.source import sql
+from yb_extract.source.catalog import CatalogTable
+from yb_extract.trail.layout import Layout, display_name
+
+
+def findings(facts: Survey) -> Iterator[Finding]:
+    yield from _filter_tables(facts)
+    yield from _absent_columns(facts)
+    for table in facts.selected:
+        if not facts.scope.obstacle(table):
+            yield from _table(facts, table)
+    if facts.settings.autoreload_megabytes is not None and any(
+        rule.ignored & {"delete", "truncate"} for rule in facts.settings.table_rules
+    ):
+        message = "a load starts a table's copy afresh, without the rows that an IGNORE switch has kept in it"
+        yield warning(Code.TABLE_COVERAGE, message, "to decide on each load yourself, write NOAUTORELOAD")
+
+
+def captured_layout(facts: Survey, table: CatalogTable) -> Layout:
+    source, lists = layouts.catalog_layout(table), facts.scope.shaper.lists(table.lineage)
+    return lists.narrow(source) if lists else source
+
+
+def _filter_tables(facts: Survey) -> Iterator[Finding]:
+    for name in facts.settings.filter_tables:
+        shown = f"FILTERTABLE {display_name(*name)}"
+        tables = [table for table in facts.catalog.values() if name in table.lineage]
+        if not tables:
+            message = f"{shown} does not exist yet, so nothing is filtered"
+            yield warning(Code.TABLE_NOT_CAPTURABLE, message, "create it before anything writes through it")
+        for table in tables:
+            if found := facts.scope.stream_obstacle(table):
+                yield error(
+                    Code.TABLE_NOT_CAPTURABLE, f"{shown} cannot be watched: {found.reason}", found.fix
+                )
+            elif not table.is_published and not (facts.owns_publication and table.is_owned):
+                why = publish_by_hand(table, facts.publication_names[0])
+                yield error(Code.PUBLICATION_UNSUITABLE, f"{shown} cannot be watched: {why}")
+
+
+def _absent_columns(facts: Survey) -> Iterator[Finding]:
+    for rule in facts.settings.table_rules:
+        if not (listed := (*rule.columns, *rule.excluded_columns)):
+            continue
+        tables = [
+            t for t in facts.selected if any(map(rule.pattern.matches, t.lineage)) and facts.scope.captures(t)
+        ]
+        present = {column.name for table in tables for column in table.columns}
+        if tables and (absent := [display_name(name) for name in listed if name not in present]):
+            message = (
+                f"TABLE {rule.pattern} lists {', '.join(absent)}, and matches no table with such a column"
+            )
+            yield warning(Code.TABLE_COVERAGE, message, "if it is misspelt or was renamed, correct the list")
+
+
+def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
+    rule = facts.scope.rule(table.lineage)
+    if rule and rule.wants_whole_rows and table.replica_identity != "f":
+        message = (
+            f"a switch asks for whole old rows of {table.display_name}, and the server does not send them"
+        )
+        yield warning(
+            Code.TABLE_COVERAGE, message, f"ALTER TABLE {sql.name(*table.name)} REPLICA IDENTITY FULL"
+        )
+    lists = facts.scope.shaper.lists(table.lineage)
+    if lists and lists.key:
+        key = captured_layout(facts, table).key
+        attnums = {column.attnum for column in table.columns if column.name in key and column.not_null}
+        if not any(attnums.issuperset(unique) for unique in facts.unique_keys.get(table.relation_id, ())):
+            message = f"no unique index on NOT NULL columns backs the KEYCOLS of {table.display_name}"
+            fix = "add one: of rows that share a key, a reader keeps only one"
+            yield warning(Code.TABLE_COVERAGE, message, fix)

@@ -1,0 +1,115 @@
+"""GoldenGate's parameters that we do not have.
+
+One that cannot change the data is passed over, with the reason. One that would change content, secrecy or
+destination is refused, with what to do instead.
+"""
+
+
+def _each(keywords: str, text: str) -> dict[str, str]:
+    return dict.fromkeys(keywords.split(), text)
+
+
+_FULL = "for whole rows, ALTER TABLE ... REPLICA IDENTITY FULL"
+_LOAD = "write EXTTRAIL and INITIALLOAD; `yb-extract start NAME --until-caught-up` ends after the load"
+_LOOPS = (
+    "to keep a Replicat's changes from going back, write TRANLOGOPTIONS FILTERTABLE with its checkpoint table"
+)
+_ROW_FILTER = "give the table a row filter in your own publication, and name that with PUBLICATION"
+_AS_SENT = "values go to the trail as the server sends them; change them at the target"
+_OTHER_LOG = "it tunes how another database's log is read"
+
+PASSED_OVER = (
+    _each("CHECKPOINTSECS FLUSHSECS FLUSHCSECS", "the position is stored with every batch")
+    | _each("EOFDELAY EOFDELAYCSECS", "new data is taken as it comes")
+    | _each("DYNAMICRESOLUTION NODYNAMICRESOLUTION WILDCARDRESOLVE", "tables are resolved as they appear")
+    | _each("NUMFILES ALLOCFILES CACHEMGR", "memory does not grow with a transaction, and needs no tuning")
+    | _each(
+        "REPORT REPORTROLLOVER STATOPTIONS", "there is no report file; see the log and `yb-extract stats`"
+    )
+    | _each("DISCARDROLLOVER", "discard files are not aged")
+    | _each("GETENV", "variables are not written to the log")
+)
+PASSED_OVER_BY_EXTRACT = (
+    _each("DISCARDFILE NODISCARDFILE", "an Extract discards nothing")
+    | _each("WARNLONGTRANS BR", "the server holds open transactions, and sends only committed ones")
+    | _each("ROLLOVER", "a trail file ends at its MEGABYTES")
+    | _each("GETUPDATEAFTERS GETAPPLOPS", "that is always so")
+    | _each(
+        "LOGALLSUPCOLS NOLOGALLSUPCOLS UPDATERECORDFORMAT",
+        "an update is one record, with all the values that the server sends",
+    )
+)
+PASSED_OVER_BY_REPLICAT = (
+    _each("ASSUMETARGETDEFS SOURCEDEFS", "the trail describes its own tables")
+    | _each("BATCHSQL", "rows are always applied in batches")
+    | _each("CHECKPOINTTABLE", "the position is always kept on the target")
+    | _each("MAXTRANSOPS", "a source transaction is never split")
+    | _each("GETINSERTS GETUPDATES GETDELETES GETTRUNCATES", "every operation in the trail is delivered")
+    | _each("MAP_PARALLELISM APPLY_PARALLELISM", "one connection applies the trail in order")
+)
+
+REFUSED = (
+    _each("MACRO MACROCHAR", "write the text out, or share it with OBEY and ?VARIABLES")
+    | _each("ENCRYPTTRAIL DECRYPTTRAIL", "keep the trail on an encrypted file system, and remove the line")
+    | _each("SQLEXEC CUSEREXIT", "run your code on the target, or in a Python reader (docs/reading.md)")
+    | _each(
+        "DDL DDLOPTIONS DDLERROR DDLSUBST",
+        "remove the line: new tables and column changes are always followed, and no other DDL is carried",
+    )
+    | _each("SOURCECATALOG CATALOGEXCLUDE", "remove the line: a group reads one database")
+    | _each("SEQUENCE", "the server streams no sequences; set them on the target with setval at cut-over")
+    | _each("BEGIN END", "use `yb-extract alter NAME --begin`, or `yb-extract start NAME --until-caught-up`")
+    | _each("EXCLUDEWILDCARDOBJECTSONLY", "an exclusion always wins; narrow its pattern")
+    | _each("SPECIALRUN", "use `yb-extract start NAME --until-caught-up`")
+    | _each(
+        "PORT DYNAMICPORTLIST AUTOSTART AUTORESTART ACCESSRULE",
+        "this is a Manager's parameter, and there is no Manager: `yb-extract systemd` runs the groups, "
+        "and PURGEOLDEXTRACTS goes into a group's own file",
+    )
+)
+REFUSED_BY_EXTRACT = (
+    _each(
+        "RMTHOST RMTHOSTOPTIONS RMTTRAIL",
+        "write a local EXTTRAIL, and run a Replicat on this machine with the far database as its TARGETDB",
+    )
+    | _each(
+        "PASSTHRU NOPASSTHRU", "this is a pump's file, and no pump is needed: a Replicat reaches the target"
+    )
+    | _each("SOURCEISTABLE EXTFILE RMTFILE RMTTASK", _LOAD)
+    | _each("FETCHOPTIONS", f"nothing is fetched for a change; {_FULL}")
+    | _each("GETREPLICATES IGNOREREPLICATES IGNOREAPPLOPS", f"remove the line; {_LOOPS}")
+    | _each("IGNOREUPDATEAFTERS", "an update always has its new values; IGNOREUPDATES leaves it out")
+    | _each("TARGETDEFS", "remove the line; a Replicat's MAP names the target")
+    | _each("OUTPUTFORMAT FORMATASCII FORMATSQL FORMATXML", "use `yb-extract trail dump NAME --format json`")
+    | _each("PROCEDURE", "remove the line: the rows that a procedure changes are captured")
+)
+REFUSED_BY_REPLICAT = _each(
+    "INSERTALLRECORDS INSERTUPDATES INSERTDELETES UPDATEDELETES UPDATEINSERTS",
+    "a target mirrors its source; for a history of changes, deliver to Kafka or use `yb-extract trail dump`",
+) | _each("INSERTMISSINGUPDATES OVERRIDEDUPS", "write HANDLECOLLISIONS")
+
+TABLE_OPTIONS = (
+    _each("WHERE FILTER SQLPREDICATE", _ROW_FILTER)
+    | _each("COLMAP SQLEXEC TRIMSPACES TRIMVARSPACES CHARSET COLCHARSET", _AS_SENT)
+    | _each("TARGET TARGETDEF DEF", "a Replicat's MAP names the target")
+    | _each("TOKENS", "remove it: every transaction in the trail has its LSN, xid and commit time")
+    | _each("FETCHCOLS FETCHCOLSEXCEPT FETCHMODCOLS FETCHBEFOREFILTER GETBEFORECOLS", _FULL)
+    | _each("EVENTACTIONS", "watch the trail with a Python reader (docs/reading.md)")
+)
+
+PASSED_OVER_OPTIONS = {
+    "TRANLOGOPTIONS": _each(
+        "DBLOGREADER DBLOGREADERBUFSIZE INTEGRATEDPARAMS ALTLOGDEST MINEFROMACTIVEDG CONVERTUCS2CLOBS "
+        "RAWDEVICEOFFSET BUFSIZE",
+        _OTHER_LOG,
+    ),
+    "DBOPTIONS": _each("ALLOWUNUSEDCOLUMN", _OTHER_LOG),
+}
+OPTIONS_WITH_A_VALUE = {"DBLOGREADERBUFSIZE", "INTEGRATEDPARAMS", "ALTLOGDEST", "RAWDEVICEOFFSET", "BUFSIZE"}
+REFUSED_OPTIONS = {
+    "TRANLOGOPTIONS": _each("EXCLUDEUSER EXCLUDEUSERID EXCLUDETAG EXCLUDETRANS", _LOOPS),
+    "DBOPTIONS": _each("HOST CONNECTIONPORT", "put the host and port into the connection's URL")
+    | _each(
+        "SUPPRESSTRIGGERS NOSUPPRESSTRIGGERS DEFERREFCONST", "remove it: rows are applied in the replica role"
+    ),
+}
