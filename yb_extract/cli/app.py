@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from yb_extract import __version__
+from yb_extract import VERSION_LINE
 from yb_extract.cli import purge, repair, running, schema, setup, systemd, tables, trail, watching
 from yb_extract.cli.context import HomeOption, Json, print_json, reporting_errors
 
@@ -21,7 +21,7 @@ app = typer.Typer(
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"yb-extract {__version__}")
+        print(VERSION_LINE)
         raise typer.Exit
 
 

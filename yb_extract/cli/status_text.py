@@ -24,9 +24,7 @@ def aligned(rows: list[tuple[str, ...]], *, numbers_from: int | None = None) -> 
 
 
 def overview(statuses: list[Status]) -> Iterator[str]:
-    rows: list[tuple[str, ...]] = [
-        ("Program", "Status", "Group", "Lag", "Time Since Chkpt", "Checkpoint", "Note")
-    ]
+    rows: list[tuple[str, ...]] = [("Program", "Status", "Group", "Lag", "Chkpt Age", "Checkpoint", "")]
     for status in statuses:
         lag = "-" if status.lag_seconds is None else clock_time(status.lag_seconds)
         since = clock_time(time.time() - status.checkpoint_at) if status.checkpoint_at else "-"
