@@ -1,6 +1,7 @@
 """Drain one backlog with yb-extract and with pg_recvlogical, in turns."""
 
-from benchmarks.harness import BULK_COLUMNS, bulk_insert, median, print_heading, print_row, time_process
+from benchmarks.harness import BULK_COLUMNS, bulk_inserts, median, time_process
+from tests.support.tls import turn_on_tls
 
 OLTP_TABLES = """
     CREATE TABLE accounts (id int PRIMARY KEY, branch int, balance int, name text);
@@ -20,51 +21,50 @@ END LOOP; END $$"""
 
 
 def run(stand):
-    stand.source.sql(
-        OLTP_TABLES, f"CREATE TABLE bulk ({BULK_COLUMNS})", f"CREATE TABLE huge ({BULK_COLUMNS})"
-    )
-    print_heading(
-        "Backlog", "Rows", "yb-extract rows/s", "pg_recvlogical rows/s", "Ratio", "CPU s (theirs)", "Peak MB",
-        "Bytes a row (theirs)",
-    )  # fmt: skip
-    transactions, bulk, huge = (stand.scaled(rows) for rows in (100_000, 1_000_000, 2_000_000))
-    drain(stand, "OLTP", 4 * transactions, [OLTP.format(transactions=transactions)], stand.repeats)
-    batches = [bulk_insert("bulk", first + 1, min(first + 10_000, bulk)) for first in range(0, bulk, 10_000)]
-    drain(stand, "Bulk", bulk, batches, stand.repeats)
-    drain(stand, "One transaction", huge, [bulk_insert("huge", 1, huge)], 1)
+    stand.source.close()
+    turn_on_tls(stand.server)
+    stand.source.sql(OLTP_TABLES, f"CREATE TABLE bulk ({BULK_COLUMNS})")
+    transactions, bulk = stand.scaled(100_000), stand.scaled(1_000_000)
+    drain(stand, "OLTP", 4 * transactions, [OLTP.format(transactions=transactions)], target=1.5)
+    drain(stand, "Bulk", bulk, bulk_inserts("bulk", bulk), target=1.2)
 
 
-def drain(stand, title, rows, workload, repeats):
+def drain(stand, title, rows, workload, target):
     source, output = stand.source, stand.folder / "recvlogical.out"
-    extracts = [stand.register("TABLE public.*;") for _ in range(repeats)]
-    for turn in range(repeats):
-        source.sql(f"SELECT pg_create_logical_replication_slot('peer_{turn}', 'pgoutput')")
+    urls = [*[f"{source.url}?sslmode=disable"] * stand.repeats, f"{source.url}?sslmode=require"]
+    extracts = [stand.register("TABLE public.*;", url) for url in urls]
+    for extract in extracts:
+        source.sql(f"SELECT pg_create_logical_replication_slot('{extract.name.lower()}', 'pgoutput')")
     source.sql("SET synchronous_commit = off", *workload, "RESET synchronous_commit", "CHECKPOINT")
     end = source.value("SELECT pg_current_wal_lsn()::text")
 
     ours, theirs = [], []
-    for turn, extract in enumerate(extracts):
+    for url, extract in zip(urls, extracts, strict=True):
         output.unlink(missing_ok=True)
+        name = extract.name.lower()
         theirs.append(
             time_process(
-                stand.server.binaries / "pg_recvlogical", "--dbname", source.url, "--slot", f"peer_{turn}",
+                stand.server.binaries / "pg_recvlogical", "--dbname", url, "--slot", name,
                 "--start", "--no-loop", "--endpos", end, "--file", output, "--option", "proto_version=1",
-                "--option", f"publication_names=ybx_{extract.name.lower()}_tables",
+                "--option", f"publication_names=ybx_{name}_tables",
             )
         )  # fmt: skip
         ours.append(stand.catch_up(extract))
-    for turn, extract in enumerate(extracts):
-        size = stand.finish(extract, ("insert", "update"), rows)
-        source.sql(f"SELECT pg_drop_replication_slot('peer_{turn}')")
+    for extract in extracts:
+        trail_bytes = stand.finish(extract, ("insert", "update"), rows)
+        source.sql(f"SELECT pg_drop_replication_slot('{extract.name.lower()}')")
 
-    we, they = median(ours), median(theirs)
-    print_row(
-        title,
-        f"{rows:,}",
-        f"{rows / we.seconds:,.0f}",
-        f"{rows / they.seconds:,.0f}",
-        f"{they.seconds / we.seconds:.2f}x",
-        f"{we.cpu_seconds:.1f} ({they.cpu_seconds:.1f})",
-        f"{we.peak_megabytes:.0f}",
-        f"{size / rows:.0f} ({output.stat().st_size / rows:.0f})",
+    for how, turns, least in (("", slice(-1), target), (" with TLS", slice(-1, None), 1)):
+        we, they = median(ours[turns]), median(theirs[turns])
+        stand.report(
+            f"{title}{how}: rows/s against `pg_recvlogical`",
+            they.seconds / we.seconds,
+            at_least=least,
+            detail=f"{rows / we.seconds:,.0f} against {rows / they.seconds:,.0f} rows/s; "
+            f"{we.cpu_seconds:.1f} against {they.cpu_seconds:.1f} CPU s; {we.peak_megabytes:.0f} MB",
+        )
+    wire_bytes = output.stat().st_size
+    detail = f"{trail_bytes / rows:.0f} against {wire_bytes / rows:.0f} bytes a row"
+    stand.report(
+        f"{title}: trail size against the wire", trail_bytes / wire_bytes, at_most=1 / 3, detail=detail
     )

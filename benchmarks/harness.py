@@ -30,6 +30,16 @@ def bulk_insert(table, first, last):
         FROM generate_series({first}, {last}) AS g"""
 
 
+def bulk_inserts(table, rows):
+    return [bulk_insert(table, first + 1, min(first + 10_000, rows)) for first in range(0, rows, 10_000)]
+
+
+def noise_sql(size_bytes):
+    """A text that is quick to make, and that the trail cannot shrink by more than half."""
+    megabyte = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 32768) AS n)"
+    return f"rpad('', {size_bytes}, {megabyte})"
+
+
 @dataclass
 class Timing:
     seconds: float
@@ -105,6 +115,7 @@ def bench(benchmark, scale, repeats):
         "checkpoint_timeout": "1h",
         "shared_buffers": "1GB",
         "autovacuum": "off",
+        "max_locks_per_transaction": "256",
     }
     with (
         ThrowawayPostgres(max_replication_slots="20", **settings) as server,

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that can swallow or delay replication streams."""
+"""A TCP proxy on loopback that can cut or swallow connections, and delay replication streams."""
 
 import socket
 import threading
@@ -14,6 +14,12 @@ def _in_background(job, *arguments):
     threading.Thread(target=job, args=arguments, daemon=True).start()
 
 
+def _end(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
 class Proxy:
     def __init__(self, url, stream_delay_seconds=0):
         parts = urlsplit(url)
@@ -22,7 +28,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         port = self._listener.getsockname()[1]
         self.url = url.replace(f":{parts.port}/", f":{port}/") + "?sslmode=disable"
-        self._sockets, self._streams, self._swallowed = [], set(), set()
+        self._servers, self._streams, self._swallowed = {}, set(), set()
         self._late = SimpleQueue()
         _in_background(self._accept)
         _in_background(self._deliver_late)
@@ -32,10 +38,21 @@ class Proxy:
 
     def __exit__(self, *_):
         self._late.put(None)
-        for connection in [self._listener, *self._sockets]:
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-            connection.close()
+        _end(self._listener)
+        self.cut()
+
+    def cut(self, only_swallowed=False):
+        for client in list(self._swallowed if only_swallowed else self._servers):
+            self._close(client)
+
+    def _close(self, client):
+        self._swallowed.discard(client)
+        if server := self._servers.pop(client, None):
+            _end(client)
+            _end(server)
+
+    def swallow_all(self):
+        self._swallowed.update(list(self._servers))
 
     def swallow_streams(self):
         """The open replication connections go silent both ways, and neither end is ever closed."""
@@ -45,14 +62,17 @@ class Proxy:
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                server = socket.create_connection(self._upstream)
-                self._sockets += [client, server]
+                try:
+                    self._servers[client] = server = socket.create_connection(self._upstream)
+                except ConnectionError:
+                    _end(client)
+                    continue
                 for origin, destination in ((client, server), (server, client)):
-                    origin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     _in_background(self._forward, client, origin, destination)
 
     def _forward(self, client, origin, destination):
         with suppress(OSError):
+            origin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := origin.recv(1 << 18):
                 if origin is client and b"START_REPLICATION" in data:
                     self._streams.add(client)
@@ -63,8 +83,7 @@ class Proxy:
                 else:
                     destination.sendall(data)
         if client not in self._swallowed:
-            with suppress(OSError):
-                destination.shutdown(socket.SHUT_RDWR)
+            self._close(client)
 
     def _deliver_late(self):
         for due, destination, data in iter(self._late.get, None):

@@ -1,8 +1,6 @@
 """The connection, and the messages that only PostgreSQL sends."""
 
-import shutil
 import signal
-import subprocess
 from collections import Counter
 from urllib.parse import quote
 
@@ -12,6 +10,7 @@ from tests.support.processes import FRESH
 from tests.support.proxy import Proxy
 from tests.support.servers import quick_postgres
 from tests.support.sources import Source
+from tests.support.tls import turn_on_tls
 
 PASSWORD = "s3cret-p@ss w0rd"
 
@@ -87,14 +86,6 @@ def test_truncate_type_and_origin_messages(postgres, pg_extract):
 @pytest.fixture(scope="module")
 def guarded_server():
     with quick_postgres() as server:
-        key, certificate = server.data / "server.key", server.data / "server.crt"
-        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -days 2"
-        subprocess.run(
-            [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-        )
-        key.chmod(0o600)
-        if server.account:
-            shutil.chown(key, server.account.pw_uid)
         (server.data / "pg_hba.conf").write_text(
             "host all postgres 127.0.0.1/32 trust\nhostssl all cdc 127.0.0.1/32 scram-sha-256\n"
         )
@@ -103,11 +94,9 @@ def guarded_server():
             f"CREATE ROLE cdc LOGIN REPLICATION PASSWORD '{PASSWORD}'",
             "GRANT CREATE ON DATABASE postgres TO cdc",
             "CREATE TABLE t (id int PRIMARY KEY); ALTER TABLE t OWNER TO cdc",
-            "ALTER SYSTEM SET ssl = on",
         )
         admin.close()
-        server.stop()
-        server.start()
+        turn_on_tls(server)
         yield server
 
 
