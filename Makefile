@@ -12,7 +12,7 @@ WORKERS ?= 6
 # The tests start Python many times, and it should compile each module once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-matrix test-yugabyte lint bench lock
+.PHONY: demo test test-matrix test-yugabyte soak lint bench lock
 
 demo: $(VENV)/run-installed
 	@$(WITH_POSTGRES) $(BIN)/yb-extract demo
@@ -28,6 +28,13 @@ test-matrix:
 test-yugabyte: $(VENV)/dev-installed
 	$(BIN)/pytest tests/integration/portable --timeout 1200 \
 		$(if $(YUGABYTE_URL),--yugabyte-url "$$YUGABYTE_URL",--yugabyte-docker) $(ARGS)
+
+SOAK_MINUTES ?= 20
+soak: $(VENV)/dev-installed
+	$(BIN)/python -m tests.faults.power_cuts --points 100000
+	$(BIN)/pytest -n 2 --timeout 0 --hypothesis-profile soak --fuzz-inputs 50000 --fuzz-seed $$(date +%s) \
+		tests/faults/test_pgoutput_input.py tests/faults/test_trail_input.py tests/unit/test_params.py
+	$(WITH_POSTGRES) $(BIN)/python -m tests.soak --minutes $(SOAK_MINUTES) $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
