@@ -28,10 +28,11 @@ _POLL_SECONDS = 0.05
 class Group:
     settings: ExtractSettings
     folder: StateFolder
+    home: Home
 
     @classmethod
     def load(cls, home: Home, name: str) -> Self:
-        return cls(load_settings(home, name), StateFolder(home.state_folder(name)))
+        return cls(load_settings(home, name), StateFolder(home.state_folder(name)), home)
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import checks
 from yb_extract.extract.attachment import verify_attachment
-from yb_extract.extract.checks import Finding, Survey
+from yb_extract.extract.checks import Finding, Survey, coverage
 from yb_extract.extract.group import Group
 from yb_extract.operations.status import status_of
 from yb_extract.params.home import Home
@@ -18,6 +18,7 @@ from yb_extract.trail.state import TableState, TrailState
 async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
     problems: list[YbxError] = []
     facts = end = None
+    shared: list[Finding] = []
     # A running Extract moves its trail and slot under our feet, and has proven them itself.
     is_running = group.is_running
     try:
@@ -27,12 +28,13 @@ async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
     try:
         async with reach(group.address) as server:
             facts = await checks.survey(server, group.settings, end.state if end else TrailState())
+            shared += coverage.findings(await coverage.read_captured(server.control, group, facts), facts)
             if end and end.state.registration and not is_running:
                 await verify_attachment(server, end, end.state.registration)
     except YbxError as problem:
         problems.append(problem)
     return facts, [Finding("error", problem) for problem in problems] + (
-        checks.findings(facts) if facts else []
+        checks.findings(facts, shared) if facts else []
     )
 
 

@@ -3,6 +3,8 @@
 `survey` gathers the facts. The rules in `common` and `yugabyte` only judge them.
 """
 
+from collections.abc import Iterable
+
 from yb_extract.errors import Problems
 from yb_extract.errors.findings import Finding
 from yb_extract.extract.checks import common, options, yugabyte
@@ -13,8 +15,8 @@ __all__ = ["Finding", "Survey", "findings", "require_no_errors", "survey"]
 _ORDER = ("error", "warning", "note")
 
 
-def findings(facts: Survey) -> list[Finding]:
-    found = [*common.findings(facts), *options.findings(facts)]
+def findings(facts: Survey, more: Iterable[Finding] = ()) -> list[Finding]:
+    found = [*common.findings(facts), *options.findings(facts), *more]
     if isinstance(facts.dialect, YugabyteDialect):
         found += yugabyte.findings(facts, facts.dialect.release)
     return sorted(found, key=lambda finding: _ORDER.index(finding.severity))
