@@ -9,9 +9,18 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
+from tests.support.extract import Extract
 from tests.support.jars import class_path
 from tests.support.waiting import wait_for
 from yb_extract.demo.postgres import free_port
@@ -138,11 +147,6 @@ class Broker:
         found = self.admin.list_topics(timeout=30).topics
         return {name: len(topic.partitions) for name, topic in found.items() if name.startswith(prefix)}
 
-    def create(self, topic, partitions=1, **settings):
-        config = {name.replace("_", "."): str(value) for name, value in settings.items()}
-        self.admin.create_topics([NewTopic(topic, partitions, config=config)])[topic].result()
-        wait_for(lambda: self.topics(topic), f"topic {topic}")
-
     def setting(self, topic, name):
         [answer] = self.admin.describe_configs([ConfigResource("topic", topic)]).values()
         return answer.result()[name].value
@@ -159,7 +163,10 @@ class Broker:
 
     def messages(self, topic, isolation="read_committed"):
         """All that a consumer can read now, in order within each partition."""
-        unread = {TopicPartition(topic, number, -2) for number in range(self.topics(topic).get(topic, 0))}
+        unread = {
+            TopicPartition(topic, number, OFFSET_BEGINNING)
+            for number in range(self.topics(topic).get(topic, 0))
+        }
         options = {"group.id": "tests", "enable.auto.commit": False, "enable.partition.eof": True}
         options |= {"isolation.level": isolation, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10}
         deadline = time.monotonic() + 120
@@ -182,6 +189,17 @@ class Broker:
             if m.key() != FILLER_KEY
         ]
 
+    def has_aborted(self, topic):
+        """Nothing is committed in its first partition, and no transaction is open there."""
+        with closing(Consumer(self._client | {"group.id": "tests"})) as consumer:
+            return consumer.get_watermark_offsets(TopicPartition(topic, 0), 30)[1] > 0 and not self.read(
+                topic
+            )
+
+    def delete_messages(self, topic):
+        [answer] = self.admin.delete_records([TopicPartition(topic, 0, OFFSET_END)]).values()
+        answer.result()
+
     def compact(self, topic):
         """Have the broker's own cleaner leave at most one message for each key."""
         self.configure(topic, segment_ms=1, min_cleanable_dirty_ratio=0.001, delete_retention_ms=1)
@@ -197,3 +215,28 @@ class Broker:
                 return len(keys) == len(left)
 
         wait_for(is_compacted, f"the compaction of {topic}", seconds=90)
+
+
+class KafkaReplicat(Extract):
+    """A Replicat as a user runs it. It shares an Extract's ways of starting, stopping and asking."""
+
+    def __init__(self, home, trail, broker, prefix, name="REP1"):
+        self.broker, self.prefix, self._trail = broker, prefix, trail
+        super().__init__(home, None, name)
+
+    def configure(self, lines="", url=None, properties="", maps="MAP public.*, TARGET public.*;"):
+        (self.home / "kafka.properties").write_text(properties)
+        (self.home / "params" / f"{self.name}.prm").write_text(
+            f"REPLICAT {self.name}\nTARGETDB {url or self.broker.url}\nEXTTRAIL '{self._trail}'\n"
+            f"KAFKAPROPERTIES kafka.properties\nTOPICPREFIX {self.prefix}\n{lines}\n{maps}\n"
+        )
+        return self
+
+    def topic(self, table):
+        return f"{self.prefix}.public.{table}"
+
+    def read(self, table, **options):
+        return self.broker.read(self.topic(table), **options)
+
+    def ids(self, table="t", **options):
+        return [int(message.key["id"]) for message in self.read(table, **options)]

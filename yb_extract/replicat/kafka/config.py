@@ -23,7 +23,7 @@ _PRODUCER_DEFAULTS = {
     "queue.buffering.max.kbytes": _QUEUE_BYTES >> 10,
     "transaction.timeout.ms": 900_000,  # the most that a broker allows by default
 }
-_PRODUCER = {"acks": "all", "enable.idempotence": "true", "delivery.report.only.error": "true"}
+_PRODUCER = {"acks": "all", "enable.idempotence": "true", "delivery.report.only.error": True}
 _CONSUMER = {
     "auto.offset.reset": "error",
     "enable.auto.commit": "false",
@@ -31,7 +31,7 @@ _CONSUMER = {
     "isolation.level": "read_committed",
 }
 _EVERY_CLIENT = {"allow.auto.create.topics": "false"}
-_FIXED = {**_PRODUCER, **_CONSUMER, **_EVERY_CLIENT}
+_FIXED = {name: str(value).lower() for name, value in {**_PRODUCER, **_CONSUMER, **_EVERY_CLIENT}.items()}
 _SET_ELSEWHERE = {
     "bootstrap.servers": "TARGETDB",
     "group.id": "TOPICPREFIX and the Replicat's name",
@@ -121,7 +121,8 @@ def read_properties(lines: list[str], path: Path, environment: Mapping[str, str]
             if variable := _VARIABLE.fullmatch(value):
                 value = environment.get(variable[1], value)
             found = list(_objections(name, value, is_unset=bool(variable and variable[1] not in environment)))
-            properties[name] = value
+            if name not in _FIXED:
+                properties[name] = value
         else:
             found = [("expected name=value, in UTF-8", "write one librdkafka property on each line")]
         mistakes += [YbxError(Code.PARAMETER_INVALID, f"{path}:{number}: {what}", fix) for what, fix in found]

@@ -15,7 +15,7 @@ from yb_extract.replicat.kafka.topics import COMPACTED, Topics
 
 # Only closed segments are compacted, so they are kept small.
 TOPIC_CONFIG = COMPACTED | {"segment.bytes": str(16 << 20), "unclean.leader.election.enable": "false"}
-KEY = b"position"
+KEY = b'"position"'
 _FIRST_LOOK_BACK = 16
 _START_OVER = "`yb-extract unregister NAME` forgets the position, so that the whole trail is sent again"
 

@@ -23,6 +23,17 @@ def _note_refusal(refusals: list[tuple[KafkaError, str]], error: KafkaError, rep
         refusals.append((error, f"send to topic {report.topic()}"))
 
 
+def _cause_of(error: BaseException) -> KafkaError:
+    """The library runs callbacks even after raising a fatal error, which buries that under a SystemError."""
+    buried: BaseException | None = error
+    while buried and not isinstance(buried, KafkaException):
+        buried = buried.__cause__
+    if buried is None:
+        raise error
+    cause: KafkaError = buried.args[0]
+    return cause
+
+
 class Sender:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -68,7 +79,7 @@ class Sender:
             self._drain(len(self._producer) // 2)
             self.send(topic, message, partition)
         except KafkaException as error:
-            raise self._explain(error, f"send to topic {topic}") from None
+            raise self._explain(error.args[0], f"send to topic {topic}") from None
 
     def commit(self) -> None:
         with self._explaining(doing := "commit the transaction"):
@@ -82,7 +93,7 @@ class Sender:
 
     def abandon(self) -> None:
         """The next start would do the same, but consumers wait until it is done."""
-        with suppress(KafkaException):
+        with suppress(KafkaException, SystemError):
             if self._began_at is not None:
                 self._producer.purge(blocking=False)
                 self._producer.abort_transaction(_ABORT_SECONDS)
@@ -95,27 +106,37 @@ class Sender:
                 wait(TURN_SECONDS)
                 if len(self._producer) < queued:
                     break
+                if doom := self._doom():
+                    raise KafkaException(doom)
 
     def _is_overdue(self) -> bool:
         return self._began_at is not None and time.monotonic() - self._began_at >= self._longest_seconds
+
+    def _doom(self) -> KafkaError | None:
+        """Why the open transaction cannot commit. The library tells only whoever tries to begin another."""
+        try:
+            if self._began_at is not None:
+                self._producer.begin_transaction()
+        except KafkaException as error:
+            cause: KafkaError = error.args[0]
+            return cause if cause.fatal() or cause.txn_requires_abort() else None
+        return None
 
     @contextmanager
     def _explaining(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except KafkaException as error:
-            raise self._explain(error, doing) from None
+        except (KafkaException, SystemError) as error:
+            raise self._explain(_cause_of(error), doing) from None
 
-    def _explain(self, error: KafkaException, doing: str) -> YbxError:
-        """Once a message is refused, every call fails with "wrong state". The reports have the cause."""
-        cause = error.args[0]
-        try:
-            self._producer.flush(TURN_SECONDS)
-        except KafkaException as fatal:
-            cause = fatal.args[0]
-        if self._refusals and cause.code() not in faults.FENCED:
+    def _explain(self, cause: KafkaError, doing: str) -> YbxError:
+        """Once a message is refused, every call fails with "wrong state"."""
+        with suppress(KafkaException, SystemError):
+            self._producer.poll(0)
+        doom = self._doom()
+        if self._refusals and not (doom and doom.fatal()):
             return self._problem(*self._refusals[0])
-        return self._problem(cause, doing)
+        return self._problem(doom or cause, doing)
 
     def _problem(self, error: KafkaError, doing: str) -> YbxError:
         problem = self._link.problem(error, doing)

@@ -1,0 +1,157 @@
+"""What a consumer finds in the topics, with real servers at both ends."""
+
+import json
+from decimal import Decimal
+
+import pytest
+
+from tests.integration.kafka.consumer import table_from
+from tests.support.sources import double_source
+from tests.support.values import create_awkward_values, insert_awkward_values
+
+pytestmark = pytest.mark.xdist_group("kafka")
+
+
+def test_a_compacted_topic_ends_equal_to_its_table(postgres, pg_extract, replicat, broker):
+    """Field failure 21, and then truncates and a reload."""
+    postgres.sql(
+        "CREATE TABLE t (a int, b int, v text, PRIMARY KEY (a, b))",
+        "CREATE TABLE u (id int PRIMARY KEY, v text); INSERT INTO u SELECT generate_series(1, 30), 'loaded'",
+        "CREATE TABLE unmapped (id int PRIMARY KEY)",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    postgres.sql(
+        "INSERT INTO t VALUES (1, 1, 'x'); UPDATE t SET b = 2; INSERT INTO t VALUES (1, 1, 'y')",
+        "UPDATE t SET a = 9 WHERE b = 2",
+        "TRUNCATE u; INSERT INTO u SELECT generate_series(21, 50), 'new'; INSERT INTO unmapped VALUES (1)",
+        "UPDATE u SET v = NULL WHERE id % 2 = 0; DELETE FROM u WHERE id > 45",
+    )
+    pg_extract.catch_up()
+    replicat.configure("TOPICOPTIONS PARTITIONS 3\nMAPEXCLUDE public.unmapped").catch_up()
+    assert table_from(replicat.read("u")) == postgres.rows("u")
+
+    postgres.sql("DELETE FROM u WHERE id < 30", "ALTER TABLE u ADD n int DEFAULT (random() * 9)::int")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert sorted(broker.topics(f"{replicat.prefix}.").items()) == [(replicat.topic(t), 3) for t in "tu"]
+    for table in "tu":
+        broker.compact(replicat.topic(table))
+        assert table_from(replicat.read(table)) == postgres.rows(table)
+    kept = [(m.key, m.value["after"]["v"]) for m in replicat.read("t") if m.value["op"] != "t"]
+    assert sorted(kept, key=str) == [({"a": 1, "b": 1}, "y"), ({"a": 9, "b": 2}, "x")]
+
+    events = [m for m in broker.read(f"{replicat.prefix}-schemas") if m.key["topic"] == replicat.topic("u")]
+    last_of = {message.key["layout"]: message.value for message in events}
+    assert [column["name"] for column in last_of[2]["columns"]] == ["id", "v", "n"]
+    assert (last_of[None]["op"], last_of[None]["state"]) == ("load_end", "live")
+    assert "gap" in [message.value["op"] for message in events]
+    assert broker.setting(f"{replicat.prefix}-schemas", "cleanup.policy") == "compact"
+
+
+def test_unchanged_toast_values_survive(postgres, pg_extract, replicat, broker):
+    """Field failure 18."""
+    postgres.sql("CREATE TABLE doc (id int PRIMARY KEY, n int, body text)")
+    postgres.sql("ALTER TABLE doc ALTER body SET STORAGE EXTERNAL")
+    pg_extract.register()
+    replicat.configure("TOPICOPTIONS PARTITIONS 2")
+    for step in (
+        "INSERT INTO doc VALUES (1, 0, repeat('x', 20000)); UPDATE doc SET n = 1",
+        "UPDATE doc SET id = 2",
+        "ALTER TABLE doc REPLICA IDENTITY FULL; UPDATE doc SET n = 2",
+    ):
+        postgres.sql(step)
+        pg_extract.catch_up()
+        said = replicat.catch_up().stderr
+        assert ("no longer compacted" in said) == step.startswith("INSERT")
+        assert table_from(replicat.read("doc")) == postgres.rows("doc")
+    written = [m.value for m in replicat.read("doc") if m.value and m.value["after"]]
+    written.sort(key=lambda value: value["source"]["position"])
+    assert [value["source"]["unsent"] for value in written] == [None, ["body"], ["body"], None]
+    assert broker.setting(replicat.topic("doc"), "cleanup.policy") == "delete"
+    assert broker.setting(replicat.topic("doc"), "retention.ms") == "-1"
+
+
+def test_yugabytedbs_partial_updates_are_kept(upstream_url, extract_on, replicat_of, broker):
+    with double_source(upstream_url, "2026.1") as source:
+        source.sql(
+            "CREATE TABLE t (id int PRIMARY KEY, n int, v text)", "CREATE TABLE k (LIKE t INCLUDING ALL)"
+        )
+        extract = extract_on(source).register()
+        source.sql("INSERT INTO t VALUES (1, 1, 'x'), (2, 2, 'y')", "UPDATE t SET v = NULL WHERE id = 1")
+        source.sql("UPDATE t SET n = 5", "UPDATE t SET id = 3 WHERE id = 2")
+        extract.catch_up()
+        replicat = replicat_of(extract.trail)
+        replicat.catch_up()
+        assert table_from(replicat.read("t")) == source.rows("t")
+        assert broker.setting(replicat.topic("t"), "cleanup.policy") == "delete"
+
+        source.sql("INSERT INTO k VALUES (1, 1, 'x')", "UPDATE k SET n = 2")
+        extract.catch_up()
+        broker.configure(replicat.topic("k"), cleanup_policy="compact")
+        replicat.configure("TOPICOPTIONS KEEPCOMPACTION").catch_up()
+        assert [message.value["source"]["unsent"] for message in replicat.read("k")] == [None, ["v"]]
+        assert broker.setting(replicat.topic("k"), "cleanup.policy") == "compact"
+
+
+def test_awkward_names_and_values(postgres, pg_extract, replicat, broker):
+    """Field failures 17 and 19, by load and by stream."""
+    create_awkward_values(postgres)
+    insert_awkward_values(postgres)
+    alike = ['"Sales-EU"."Order_Lines"', "a_b.c", "a.b_c"]
+    postgres.sql(
+        "CREATE SCHEMA a", "CREATE SCHEMA a_b", *(f"CREATE TABLE {t} (t text PRIMARY KEY)" for t in alike)
+    )
+    pg_extract.register("INITIALLOAD\nTABLE *.*;").catch_up()
+    postgres.sql('DELETE FROM "Sales-EU"."Order.Lines"')
+    insert_awkward_values(postgres)
+    replicat.configure("FORMAT GOLDENGATE", maps="MAP *.*, TARGET *.*;").catch_up()
+    postgres.sql(*(f"INSERT INTO {table} VALUES ('{table}')" for table in alike))
+    pg_extract.catch_up()
+    replicat.catch_up()
+
+    awkward = f"{replicat.prefix}.Sales-2dEU.Order-2eLines"
+    others = broker.topics(f"{replicat.prefix}.").keys() - {awkward}
+    assert sorted(broker.read(topic)[-1].key["t"] for topic in others) == sorted(alike)
+    assert all(len(broker.read(topic)) == 2 for topic in others)
+
+    values = [m.value() for m in broker.messages(awkward) if m.value() and b'"op_type":"I"' in m.value()]
+    assert [b'"load":"true"' in value for value in values] == [True] * 4 + [False] * 4
+    rows = [json.loads(value, parse_float=Decimal, parse_constant=pytest.fail)["after"] for value in values]
+    assert rows[:4] == rows[4:]
+    expected = sorted(postgres.rows("Order.Lines", "Sales-EU"), key=lambda row: row["select"])
+    for row, texts in zip(rows, expected, strict=False):
+        assert all(
+            row[name] == texts[name] for name in ('a"b', "50%s", "größe", "ts", "d", "t", "i", "j", "c")
+        )
+        assert (row["n"] is None and texts["n"] is None) or str(row["n"]) == texts["n"]
+    assert [str(row["f"]) for row in rows[:4]] == ["Infinity", "-0.0", "NaN", "0.30000000000000004"]
+
+    stopped = replicat.configure("FORMAT DEBEZIUM SCHEMAS").catch_up(expect=3)
+    assert "written in the format goldengate" in stopped.stderr
+
+
+def test_keyless_tables_and_changed_keys(postgres, pg_extract, replicat, broker):
+    postgres.sql(
+        "CREATE TABLE log (note text); ALTER TABLE log REPLICA IDENTITY FULL",
+        "CREATE TABLE coded (code text, n int); ALTER TABLE coded REPLICA IDENTITY FULL",
+        "CREATE TABLE t (id int PRIMARY KEY, v text)",
+    )
+    pg_extract.register()
+    postgres.sql(
+        "INSERT INTO log VALUES ('once'), ('once')",
+        "DELETE FROM log",
+        "INSERT INTO coded VALUES ('a', 1); UPDATE coded SET code = 'b'",
+        "INSERT INTO t VALUES (1, 'x')",
+        "ALTER TABLE t RENAME id TO number",
+    )
+    pg_extract.catch_up()
+    options = "TOPICOPTIONS PARTITIONS 2\nMAP public.coded, TARGET public.coded, KEYCOLS (code);"
+    replicat.configure(f"{options}\nMAP public.t, TARGET public.t, KEYCOLS (v);")
+    assert "KEYCOLS names v, which a delete from public.t does not have" in replicat.catch_up(expect=3).stderr
+    replicat.configure(f"{options}\nMAP public.t, TARGET public.coded;")
+    assert "are both mapped to topic" in replicat.catch_up(expect=3).stderr
+
+    assert "the key of public.t changed" in replicat.configure(options).catch_up().stderr
+    assert [(m.key, m.value["op"]) for m in replicat.read("log")] == [(None, op) for op in "ccdd"]
+    assert broker.setting(replicat.topic("log"), "cleanup.policy") == "delete"
+    assert table_from(replicat.read("coded")) == postgres.rows("coded")
