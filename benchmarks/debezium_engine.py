@@ -1,6 +1,8 @@
 """Real Debezium: its embedded engine and PostgreSQL connector, from Maven Central."""
 
+import json
 import subprocess
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -65,3 +67,12 @@ class Debezium:
         assert done.returncode == 0, done.stderr[-5000:]
         lines = (map(int, line.split()) for line in done.stdout.splitlines())
         return [Progress(count, nanos / 1e9, cpu_nanos / 1e9) for count, nanos, cpu_nanos in lines]
+
+    def messages(self):
+        with self.output.open(encoding="utf-8") as lines:
+            for line in lines:
+                yield tuple(json.loads(part, parse_float=Decimal) for part in line.split("\t"))
+
+    def remove(self):
+        self.output.unlink()
+        self._stand.source.sql(f"SELECT pg_drop_replication_slot('{self._slot}')")
