@@ -29,6 +29,7 @@ class Proxy:
         port = self._listener.getsockname()[1]
         self.url = url.replace(f":{parts.port}/", f":{port}/") + "?sslmode=disable"
         self._servers, self._streams, self._swallowed = {}, set(), set()
+        self._awaited = []
         self._late = SimpleQueue()
         _in_background(self._accept)
         _in_background(self._deliver_late)
@@ -58,6 +59,10 @@ class Proxy:
         """The open replication connections go silent both ways, and neither end is ever closed."""
         self._swallowed |= self._streams
 
+    def cut_after(self, *texts):
+        """Once a client has sent these in turn, the server gets the last of them and the client no answer."""
+        self._awaited = list(texts)
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -76,6 +81,10 @@ class Proxy:
             while data := origin.recv(1 << 18):
                 if origin is client and b"START_REPLICATION" in data:
                     self._streams.add(client)
+                if origin is client and self._awaited and self._awaited[0] in data:
+                    del self._awaited[0]
+                    if not self._awaited:
+                        client.shutdown(socket.SHUT_RDWR)
                 if client in self._swallowed:
                     continue
                 if self._delay_seconds and destination in self._streams and data != _COPY_BOTH_RESPONSE:

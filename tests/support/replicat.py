@@ -2,7 +2,11 @@
 
 import json
 
+from psycopg.errors import UndefinedColumn, UndefinedTable
+
 from tests.support.extract import Extract
+
+LOADED = "INITIALLOAD\nTABLE *.*;"
 
 
 class Replicat(Extract):
@@ -19,6 +23,23 @@ class Replicat(Extract):
         )
         return self
 
+    def on_both(self, *statements):
+        self.source.sql(*statements)
+        self.target.sql(*statements)
+
+    def wait_until_equal(self, *tables):
+        def is_settled(table):
+            return self.table_status(table).get("state") == "live" and self.is_equal(table)
+
+        self.wait_until(lambda: all(map(is_settled, tables)), f"{tables} to be equal")
+
+    def columns(self, table):
+        """The target's, with their types."""
+        return self.target.value(
+            "SELECT string_agg(attname || ' ' || format_type(atttypid, atttypmod), ', ' ORDER BY attnum)"
+            f" FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
+        )
+
     def sync(self, **options):
         """Take all that the source has committed to the target, with neither group left running."""
         self.extract.catch_up()
@@ -31,7 +52,10 @@ class Replicat(Extract):
         """Columns that only the target has do not count."""
         expected = self.source.rows(table, schema)
         columns = ", ".join('"' + name.replace('"', '""') + '"' for name in expected[0]) if expected else "*"
-        return self.target.rows(table, schema, columns) == expected
+        try:
+            return self.target.rows(table, schema, columns) == expected
+        except (UndefinedTable, UndefinedColumn):
+            return False
 
     def assert_equal(self, *tables, schema="public"):
         for table in tables:

@@ -74,6 +74,7 @@ async def watch_ddl(admin):
     """Report the catalog as it is, and every change to it from now on."""
     triggers = "".join(
         f"CREATE EVENT TRIGGER pg_yb_{event} ON {event} EXECUTE FUNCTION pg_yb.{function}();"
+        f"ALTER EVENT TRIGGER pg_yb_{event} ENABLE ALWAYS;"
         for event, function in _TRIGGERS.items()
     )
     await admin.execute(f"SELECT pg_yb.report_whole_catalog(); {triggers}")

@@ -19,9 +19,9 @@ BEGIN
 END $$;
 
 -- Upstream keeps every table FULL, for whole old rows; the identity that clients see is kept here.
--- The replica role stops these ALTERs from firing the event triggers again.
+-- The setting tells the event trigger that these ALTERs are our own.
 CREATE FUNCTION pg_yb.track_table(table_oid oid) RETURNS void LANGUAGE plpgsql
-SET session_replication_role = replica AS $$
+SET pg_yb.is_tracking = on AS $$
 DECLARE
     actual "char" := (SELECT relreplident FROM pg_class WHERE oid = table_oid);
     current_key oid := (SELECT indexrelid FROM pg_index WHERE indrelid = table_oid AND indisprimary);
@@ -106,7 +106,9 @@ DECLARE
     touched oid[] := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands()
                            WHERE classid = 'pg_class'::regclass);
 BEGIN
-    IF tg_tag LIKE '% PUBLICATION' THEN
+    IF current_setting('pg_yb.is_tracking', true) = 'on' THEN
+        RETURN;
+    ELSIF tg_tag LIKE '% PUBLICATION' THEN
         PERFORM pg_yb.fail('0A000', 'publishing only a subset of DML commands is not yet supported')
         FROM pg_publication
         WHERE pg_yb.is_own_row(xmin) AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate);

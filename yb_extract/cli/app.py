@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from yb_extract import VERSION_LINE
-from yb_extract.cli import purge, repair, running, schema, setup, systemd, tables, trail, watching
+from yb_extract.cli import compare, purge, repair, running, schema, setup, systemd, tables, trail, watching
 from yb_extract.cli.context import HomeOption, Json, print_json, reporting_errors
 
 app = typer.Typer(
     name="yb-extract",
-    help="Capture YugabyteDB's or PostgreSQL's changes into a durable trail.",
+    help="Capture YugabyteDB's or PostgreSQL's changes into a durable trail, and deliver it.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -47,6 +47,7 @@ for command in (
     running.reload,
     repair.recover,
     repair.alter,
+    compare.compare,
     systemd.systemd,
 ):
     app.command()(command)

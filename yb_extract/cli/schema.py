@@ -19,12 +19,16 @@ from yb_extract.cli.context import (
     table_pattern,
 )
 from yb_extract.errors import EXIT_PROBLEM_FOUND
+from yb_extract.params.home import Home
 
 app = typer.Typer(help="The recorded layouts of the tables.", no_args_is_help=True)
 OneTable = Annotated[str | None, typer.Argument(metavar="[TABLE]", help="Only this one. Wildcards work.")]
 
 
-def _matcher(table: str | None) -> Callable[[tuple[str, str]], bool]:
+Matcher = Callable[[tuple[str, str]], bool]
+
+
+def _matcher(table: str | None) -> Matcher:
     return table_pattern(table or "*.*").matches
 
 
@@ -57,15 +61,59 @@ def history(
 def diff(
     context: typer.Context, name: Name, table: OneTable = None, as_json: Json = False, home: HomeOption = None
 ) -> None:
-    """Compare the recorded columns, keys and replica identities with the catalog. Exits 1 if they differ."""
+    """Compare the trail's layouts with an Extract's source or a Replicat's target. Exits 1 if they differ."""
+    from yb_extract.params.parser import program_of
+
+    with reporting_errors(name, as_json=as_json):
+        chosen = home_of(context, home)
+        show = _diff_target if program_of(chosen, name) == "REPLICAT" else _diff_source
+        differs = show(chosen, name, _matcher(table), as_json=as_json)
+    if differs:
+        raise typer.Exit(EXIT_PROBLEM_FOUND)
+
+
+def _diff_target(home: Home, name: str, matches: Matcher, *, as_json: bool) -> bool:
+    import asyncio
+
+    import msgspec
+
+    from yb_extract.replicat.database import inspection
+    from yb_extract.replicat.group import Replicat
+    from yb_extract.trail.layout import display_name
+
+    pairs = asyncio.run(inspection.diff(Replicat.load(home, name)))
+    found = [(pair, pair.differences()) for pair in pairs if matches(pair.source.name) and pair.differences()]
+    if as_json:
+        tables = [
+            {
+                "schema": pair.source.name[0],
+                "table": pair.source.name[1],
+                "layout": pair.source.layout.number,
+                "target": display_name(*pair.route.target),
+                "differences": msgspec.to_builtins(differences),
+            }
+            for pair, differences in found
+        ]
+        print_json({"ok": not found, "tables": tables})
+        return bool(found)
+    for pair, differences in found:
+        for difference in differences:
+            say(f"-- {display_name(*pair.route.target)}: {difference.message}")
+            say(f"{difference.sql};")
+    if not found:
+        say("The target agrees with the trail's layouts.")
+    return bool(found)
+
+
+def _diff_source(home: Home, name: str, matches: Matcher, *, as_json: bool) -> bool:
     import asyncio
 
     from yb_extract.extract import schema
     from yb_extract.extract.group import Group
 
-    with reporting_errors(name, as_json=as_json):
-        matches, group = _matcher(table), Group.load(home_of(context, home), name)
-        drifts = [drift for drift in asyncio.run(schema.diff(group)) if matches(drift.table.name)]
+    drifts = [
+        drift for drift in asyncio.run(schema.diff(Group.load(home, name))) if matches(drift.table.name)
+    ]
     if as_json:
         tables = [
             {
@@ -80,8 +128,7 @@ def diff(
     else:
         for line in [*map(str, drifts)] or ["The recorded layouts agree with the catalog."]:
             say(line)
-    if drifts:
-        raise typer.Exit(EXIT_PROBLEM_FOUND)
+    return bool(drifts)
 
 
 @app.command()

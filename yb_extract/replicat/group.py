@@ -53,6 +53,10 @@ class Replicat:
     def is_running(self) -> bool:
         return lock.holder(self.folder.lock) is not None
 
+    def require_database(self) -> None:
+        if self.settings.is_kafka:
+            raise YbxError(Code.USAGE, f"{self.name} delivers to Kafka, and this command is for a database")
+
     def trail_tables(self) -> list[Table]:
         end = find_end(self.trail)
         if end is None:

@@ -8,7 +8,7 @@ from yb_extract.source import catalog_sql, sql
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect
-from yb_extract.trail.state import Key
+from yb_extract.trail.state import Key, Name
 
 HASH_CODES = 65536
 _DESCENDING = 1
@@ -114,17 +114,17 @@ async def plan_chunks(
         tuple(column.name for column in table.columns),
         tuple(key),
         int(hash_columns or 0),
-        await _row_filter(connection, dialect, table, publications),
+        await row_filter(connection, dialect, table.name, publications) if table.listed_in else None,
     )
 
 
-async def _row_filter(
-    connection: Connection, dialect: Dialect, table: CatalogTable, publications: tuple[str, ...]
+async def row_filter(
+    connection: Connection, dialect: Dialect, table: Name, publications: tuple[str, ...]
 ) -> str | None:
     """A row is streamed if any of the publications lets it through."""
-    if dialect.major < 15 or not table.listed_in:
+    if dialect.major < 15:
         return None
-    schema, name = map(sql.literal, table.name)
+    schema, name = map(sql.literal, table)
     rows = await connection.query(
         f"""SELECT rowfilter FROM pg_publication_tables
             WHERE schemaname = {schema} AND tablename = {name}

@@ -74,7 +74,7 @@ class Connection:
         self.opened_at = time.monotonic()
         self.seen_working_at = 0.0
         """Whoever can see that the server is busy with our statement extends its deadline here."""
-        self.busy_since: float | None = None
+        self._heard_at = self.opened_at
         self.backend_pid = pgconn.backend_pid
         self.timeout_seconds = address.timeout_seconds
         self.host = pgconn.host.decode()
@@ -122,6 +122,12 @@ class Connection:
                 wait.cancel()
         self._socket = -1
         self._pgconn.finish()
+
+    @property
+    def waited_seconds(self) -> float:
+        """For how long the server has left a statement of ours unanswered."""
+        is_busy = self._socket >= 0 and self._pgconn.transaction_status == pq.TransactionStatus.ACTIVE
+        return time.monotonic() - self._heard_at if is_busy else 0
 
     async def set(self, settings: dict[str, str]) -> None:
         calls = (
@@ -213,15 +219,12 @@ class Connection:
         return await self._wait(loop.add_reader, loop.remove_reader, seconds)
 
     async def _run(self, script: bytes, copies: Iterable[bytes] = ()) -> list[PGresult]:
-        self.busy_since = time.monotonic()
         try:
             self._pgconn.send_query(script)
             await self._flush()
             return await self._results(iter(copies))
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
-        finally:
-            self.busy_since = None
 
     async def _copy_in(self, data: bytes) -> None:
         for start in range(0, len(data), _COPY_MESSAGE_BYTES):
@@ -233,12 +236,12 @@ class Connection:
         await self._flush()
 
     async def _flush(self) -> None:
-        loop, moved_at = asyncio.get_running_loop(), time.monotonic()
+        loop, self._heard_at = asyncio.get_running_loop(), time.monotonic()
         # Each try also reads, so a server that is stuck sending notices gets going again.
         while self._pgconn.flush():
             if await self._wait(loop.add_writer, loop.remove_writer, _RETRY_SEND_SECONDS):
-                moved_at = time.monotonic()
-            elif time.monotonic() - max(moved_at, self.seen_working_at) > self.timeout_seconds:
+                self._heard_at = time.monotonic()
+            elif time.monotonic() - max(self._heard_at, self.seen_working_at) > self.timeout_seconds:
                 raise self._silent()
 
     async def _results(self, copies: Iterator[bytes]) -> list[PGresult]:
@@ -267,6 +270,7 @@ class Connection:
         return results
 
     async def _wait_for_answer(self) -> None:
+        self._heard_at = time.monotonic()
         while not await self.wait_readable(self.timeout_seconds):
             if time.monotonic() - self.seen_working_at > self.timeout_seconds:
                 raise self._silent()

@@ -2,12 +2,7 @@
 
 import pytest
 
-LOADED = "INITIALLOAD\nTABLE *.*;"
-
-
-def on_both(replicat, *statements):
-    replicat.source.sql(*statements)
-    replicat.target.sql(*statements)
+from tests.support.replicat import LOADED
 
 
 def test_names_and_values_arrive_the_same_by_load_and_by_stream(replicat):
@@ -62,8 +57,7 @@ def test_names_and_values_arrive_the_same_by_load_and_by_stream(replicat):
 
 def test_any_faster_path_gives_the_result_of_source_order(replicat):
     source = replicat.source
-    on_both(
-        replicat,
+    replicat.on_both(
         "CREATE TABLE doc (id int PRIMARY KEY, n int, body text)",
         "ALTER TABLE doc ALTER body SET STORAGE EXTERNAL",
         "CREATE TABLE t (a int, b int, v text, PRIMARY KEY (a, b))",
@@ -116,8 +110,7 @@ def test_identities_are_the_sources_and_generated_columns_the_targets(replicat):
 
 def test_cascades_and_triggers_do_not_fire_twice(replicat):
     source, target = replicat.source, replicat.target
-    on_both(
-        replicat,
+    replicat.on_both(
         "CREATE TABLE parent (id int PRIMARY KEY)",
         "CREATE TABLE child (id int PRIMARY KEY, p int REFERENCES parent ON DELETE CASCADE)",
         "CREATE TABLE audit (id int PRIMARY KEY)",
@@ -141,7 +134,7 @@ def test_cascades_and_triggers_do_not_fire_twice(replicat):
 
 def test_a_trigger_enabled_for_replicas_sees_each_change_in_source_order(pg_replicat):
     source, target = pg_replicat.source, pg_replicat.target
-    on_both(pg_replicat, "CREATE TABLE t (id int PRIMARY KEY, v int)")
+    pg_replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v int)")
     target.sql(
         "CREATE TABLE seen (n serial, what text)",
         "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql"

@@ -61,6 +61,7 @@ async def read_pairs(replicat: Replicat, server: TargetServer, tables: list[Tabl
 
 
 async def diff(replicat: Replicat) -> list[Pair]:
+    replicat.require_database()
     tables = replicat.trail_tables()
     with await TargetServer.reach(replicat, "diff") as server:
         return await read_pairs(replicat, server, tables)

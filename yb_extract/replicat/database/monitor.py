@@ -34,8 +34,7 @@ class Monitor:
         try:
             while True:
                 await asyncio.sleep(_LOOK_SECONDS)
-                since = self._watched.busy_since
-                is_slow = since is not None and time.monotonic() - since > _LOOK_SECONDS
+                is_slow = self._watched.waited_seconds > _LOOK_SECONDS
                 waiting_for = await self._look() if is_slow else None
                 if waiting_for and waiting_for != self.waiting_for:
                     log.warning("waiting for %s", waiting_for)

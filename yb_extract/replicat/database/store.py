@@ -99,6 +99,14 @@ class Store:
         copies = (msgspec.json.decode(state or "", type=Copy) for [state] in rows)
         return {copy.source: copy for copy in copies}
 
+    async def read_copy(self, source: Name) -> Copy | None:
+        schema, table = map(sql.literal, source)
+        state = await self._connection.value(
+            f"SELECT state FROM {TABLES} WHERE {self.is_ours} "
+            f"AND source_schema = {schema} AND source_table = {table}"
+        )
+        return msgspec.json.decode(state, type=Copy) if state else None
+
     def write_copies(self, copies: Iterable[Copy]) -> str:
         rows = (
             ", ".join([self.name, *map(sql.literal, (*copy.source, msgspec.json.encode(copy).decode()))])

@@ -1,0 +1,72 @@
+"""Loads, and the indexes and readers of the tables that they fill."""
+
+from tests.support.replicat import LOADED
+from tests.support.workload import writers
+
+SLOW = "LOADOPTIONS CHUNKKILOBYTES 4, ROWSPERSECOND 100\n"
+INDEXES = """SELECT pg_get_indexdef(indexrelid), obj_description(indexrelid, 'pg_class'), indisclustered
+             FROM pg_index WHERE indrelid = 't'::regclass ORDER BY 1"""
+
+
+def test_indexes_come_back_as_the_target_had_them_also_after_a_crash(replicat):
+    source, target, extract = replicat.source, replicat.target, replicat.extract
+    replicat.on_both(
+        "CREATE TABLE t (id int PRIMARY KEY, a text, b int UNIQUE)", "CREATE INDEX by_a ON t (a)"
+    )
+    source.sql("INSERT INTO t SELECT g, 'a' || g, g FROM generate_series(1, 3000) g")
+    target.sql(
+        "DROP INDEX by_a; CREATE INDEX by_a ON t (a DESC) INCLUDE (b) WITH (fillfactor = 70)",
+        'CREATE UNIQUE INDEX "Hand; made" ON t (lower(a)) WHERE b > 0',
+        """COMMENT ON INDEX "Hand; made" IS 'it''s ours'""",
+        "ALTER TABLE t CLUSTER ON by_a",
+        "CREATE INDEX remade ON t (b, a)",
+    )
+    expected = target.sql(INDEXES)
+    extract.register(SLOW + LOADED).start()
+    replicat.start().wait_until(lambda: len(target.sql(INDEXES)) == 2 and target.rows("t"))
+    replicat.kill()
+    extract.stop()
+    target.sql("CREATE INDEX remade ON t (a, b)")
+    assert "in the middle of a load of public.t" in replicat.catch_up(expect=3).stderr
+
+    extract.configure(LOADED)
+    replicat.sync()
+
+    replicat.assert_equal("t")
+    assert target.sql(INDEXES) == [(text.replace("(b, a)", "(a, b)"), *rest) for text, *rest in expected]
+
+
+def test_a_reload_is_never_seen_in_part_and_spares_what_rests_on_the_table(replicat):
+    source, target, extract = replicat.source, replicat.target, replicat.extract
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, tag text UNIQUE)")
+    source.sql("INSERT INTO t SELECT g, 'tag' || g FROM generate_series(1, 300) g")
+    target.sql(
+        "INSERT INTO t SELECT g, 'tag' || 303 - g FROM generate_series(2, 301) g",
+        "CREATE INDEX ON t (lower(tag))",
+        "CREATE VIEW tags AS SELECT tag FROM t; GRANT SELECT ON t TO PUBLIC",
+        "CREATE TABLE child (t int REFERENCES t ON DELETE CASCADE); INSERT INTO child VALUES (2)",
+    )
+    facts = (
+        "SELECT oid, relacl::text, ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = c.oid ORDER BY 1)"
+    )
+    before = target.sql(facts := f"{facts} FROM pg_class c WHERE relname = 't'")
+    extract.register(SLOW.replace("100", "200") + LOADED)
+    assert "ALLOW REPLACEROWS" in replicat.run("check", expect=1).stdout
+    assert "YBX-7004" in replicat.catch_up(expect=3).stderr
+
+    def read(connection, _):
+        return connection.execute("SELECT count(*), min(id) FROM t").fetchone()
+
+    replicat.configure("ALLOW REPLACEROWS").start()
+    with writers(target, read, seed=0, count=1, pause_seconds=0.01) as seen:
+        extract.start()
+        replicat.wait_until(lambda: replicat.table_status("t")["counts"].get("load"))
+        source.sql("ALTER TABLE t ADD n int DEFAULT 4", "UPDATE t SET n = 5 WHERE id % 2 = 0")
+        replicat.kill()
+        replicat.start().wait_until_equal("t")
+        replicat.wait_until(lambda: (300, 1) in seen)
+
+    assert set(seen) == {(300, 2), (300, 1)}
+    assert target.sql(facts) == before
+    assert target.sql("SELECT (SELECT count(*) FROM tags), t FROM child") == [(300, 2)]
+    replicat.wait_until(lambda: not target.sql("SELECT FROM pg_tables WHERE tablename LIKE 'rep1_load%'"))

@@ -1,0 +1,167 @@
+"""Target tables follow the trail."""
+
+from tests.support.replicat import LOADED
+
+
+def test_added_columns_give_old_rows_their_value(replicat):
+    source = replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(
+        "ALTER TABLE t ADD tier int NOT NULL DEFAULT 5",
+        "ALTER TABLE t ALTER tier SET DEFAULT 9",
+        "INSERT INTO t (id) VALUES (2)",
+    )
+    replicat.sync()
+    assert replicat.target.sql("SELECT * FROM t ORDER BY id") == [(1, 5), (2, 9)]
+
+    replicat.target.sql("ALTER TABLE t ADD early text")  # GoldenGate's ritual: the target first
+    source.sql("ALTER TABLE t ADD early text DEFAULT 'it''s'")
+    replicat.sync()
+    replicat.assert_equal("t")
+    assert len(replicat.extract.records("load_begin")) == 1
+
+    if not source.double:  # YugabyteDB refuses a rewrite under a slot
+        source.sql("ALTER TABLE t ADD token float8 DEFAULT random()", "INSERT INTO t (id) VALUES (3)")
+        replicat.sync()
+        replicat.assert_equal("t")
+
+
+def test_a_rename_keeps_its_values_and_a_dropped_column_is_kept_aside(replicat):
+    source, target = replicat.source, replicat.target
+    replicat.on_both(
+        *(f"CREATE TABLE {name} (id int PRIMARY KEY, a text NOT NULL, z text)" for name in "rdsk")
+    )
+    source.sql(*(f"INSERT INTO {name} VALUES (1, 'old', 'z')" for name in "rdsk"))
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(
+        "ALTER TABLE r RENAME a TO b",
+        "ALTER TABLE d DROP a, ADD b text",
+        "ALTER TABLE s RENAME a TO tmp; ALTER TABLE s RENAME z TO a; ALTER TABLE s RENAME tmp TO z",
+        "ALTER TABLE k DROP a, ADD a int",
+    )
+    replicat.sync()
+    source.sql(*(f"INSERT INTO {name} VALUES (2, '7', '8')" for name in "rdsk"))
+    replicat.sync()
+
+    replicat.assert_equal("r", "s")
+    assert target.sql("SELECT id, a, b FROM d ORDER BY id") == [(1, "old", None), (2, None, "8")]
+    assert target.sql("SELECT id, a_old_2, a FROM k ORDER BY id") == [(1, "old", None), (2, None, 8)]
+
+    source.sql("ALTER TABLE r RENAME b TO c", "INSERT INTO r VALUES (3, 'x')", "ALTER TABLE r RENAME c TO e")
+    replicat.configure("ALLOW DROPCOLUMN").sync()
+    replicat.assert_equal("r", "d", "s", "k")
+
+
+def test_types_keys_and_whole_tables_follow(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, code varchar(3), n int, word text)",
+        "INSERT INTO t VALUES (1, 'abc', 1, 'one'), (2, 'def', 2, 'three')",
+        "CREATE TABLE kept (id int PRIMARY KEY); CREATE TABLE gone (id int PRIMARY KEY)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    target.sql("ALTER TABLE t RENAME n TO ours")
+    source.sql("ALTER TABLE t ALTER code TYPE varchar(9)", "UPDATE t SET code = 'abcdefgh' || id, n = 7")
+    replicat.sync()
+    assert target.sql("SELECT code, ours FROM t ORDER BY id") == [("abcdefgh1", 7), ("abcdefgh2", 7)]
+
+    source.sql(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (code)",
+        "UPDATE t SET id = 1",
+        "DROP TABLE kept",
+    )
+    replicat.sync()
+    source.sql(
+        "ALTER TABLE t ALTER word TYPE int USING length(word), ALTER id TYPE bigint", "DROP TABLE gone"
+    )
+    replicat.configure("ALLOW DROPTABLE").sync()
+
+    assert replicat.columns("t") == "id bigint, code character varying(9), ours integer, word integer"
+    assert target.sql("SELECT id, word FROM t ORDER BY code") == [(1, 3), (1, 5)]
+    assert (
+        target.value("SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 't_pkey'")
+        == "PRIMARY KEY (code)"
+    )
+    assert target.sql("SELECT to_regclass('kept')::text, to_regclass('gone')") == [("kept", None)]
+
+
+def test_a_stale_table_is_held_while_the_others_go_on(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v int); CREATE TABLE other (id int PRIMARY KEY)")
+    replicat.extract.register("NOAUTORELOAD\nTABLE public.*;")
+    source.sql("INSERT INTO t VALUES (1, 1)")
+    replicat.sync()
+    assert "public.t was never loaded" in replicat.run("check").stdout
+
+    source.sql(
+        "ALTER TABLE t ALTER v TYPE text USING 'v'",
+        "INSERT INTO t VALUES (2, 'w'); INSERT INTO other VALUES (1)",
+    )
+    replicat.sync()
+    assert replicat.target.sql("SELECT * FROM t") == [(1, 1)]
+    replicat.assert_equal("other")
+    assert {shown["table"]: shown["state"] for shown in replicat.info()["tables"]} == {
+        "t": "stale",
+        "other": "live",
+    }
+    assert "not compared, because it is stale" in replicat.run("compare", expect=1).stdout
+
+    replicat.extract.run("reload", "public.t")
+    replicat.sync()
+    replicat.assert_equal("t")
+    assert "public.t was never loaded" not in replicat.run("check").stdout
+
+
+def test_a_table_that_cannot_take_the_rows_stops_with_the_way_out(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    source.sql(
+        "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE a (id int PRIMARY KEY, m mood)",
+        "CREATE TABLE b (id int PRIMARY KEY, v int)",
+        "CREATE TABLE ev (id int PRIMARY KEY) PARTITION BY RANGE (id)",
+        "CREATE TABLE ev1 PARTITION OF ev DEFAULT",
+        "INSERT INTO a VALUES (1, 'ok'); INSERT INTO b VALUES (1, 2); INSERT INTO ev VALUES (3)",
+    )
+    target.sql("CREATE TABLE b (id int PRIMARY KEY)")
+    replicat.extract.register(LOADED).catch_up()
+    for maps, said in {
+        "MAP public.a, TARGET public.a;": "needs the type public.mood",
+        "MAP public.b, TARGET public.b;": 'ALTER TABLE "public"."b" ADD "v" integer',
+        "MAP public.ev, TARGET public.ev;": "its rows come from its partition public.ev1",
+        "MAP public.b, TARGET public.c, KEYCOLS (v);": "REPLICA IDENTITY FULL",
+        "MAP public.b, TARGET public.d;\nMAP public.ev1, TARGET public.d;": "are both mapped to public.d",
+    }.items():
+        replicat.configure(maps=maps)
+        assert said in replicat.run("check", expect=1).stdout
+        assert said in replicat.catch_up(expect=3).stderr
+        replicat.run("unregister", "--yes")
+
+    target.sql("CREATE TYPE mood AS ENUM ('ok')", "ALTER TABLE b ADD v int")
+    replicat.configure().catch_up()
+    replicat.assert_equal("a", "b", "ev1")
+
+    target.sql("DROP TABLE a")
+    source.sql("INSERT INTO a VALUES (2, 'ok')")
+    assert "its target table was dropped" in replicat.sync().stderr
+
+
+def test_schema_diff_gives_the_sql_that_mends_each_difference(replicat):
+    source, target = replicat.source, replicat.target
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, a bigint, b text UNIQUE, c text, d text)",
+        "CREATE TABLE new (id int PRIMARY KEY)",
+    )
+    target.sql("CREATE TABLE t (id int, a int, b text, c text NOT NULL UNIQUE, extra int)")
+    replicat.extract.register(LOADED)
+
+    found = replicat.report("schema diff", expect=1)["tables"]
+    kinds = {table["table"]: sorted(d["kind"] for d in table["differences"]) for table in found}
+    assert kinds == {
+        "new": ["table"],
+        "t": ["column", "extra_column", "key", "missing_index", "not_null", "type", "unique_index"],
+    }
+    target.sql(replicat.run("schema diff", expect=1).stdout)
+    assert replicat.report("schema diff") == {"ok": True, "tables": []}

@@ -1,0 +1,31 @@
+"""What a comparison finds."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Key = tuple[str | None, ...]
+
+
+class RowDifference(Struct):
+    kind: Literal["missing", "extra", "different"]
+    """Of the target's row."""
+    key: dict[str, str | None]
+    columns: list[str] = field(default_factory=list)
+
+
+class TableResult(Struct):
+    schema: str
+    table: str
+    target: str
+    source_rows: int | None = None
+    target_rows: int | None = None
+    differing_rows: int = 0
+    differences: list[RowDifference] = field(default_factory=list)
+    """The first few."""
+    not_compared: str = ""
+    """Why, if the table could not be judged."""
+
+    @property
+    def is_equal(self) -> bool:
+        return not self.differing_rows and not self.not_compared
