@@ -33,7 +33,7 @@ SOAK_MINUTES ?= 20
 soak: $(VENV)/dev-installed
 	$(BIN)/python -m tests.faults.power_cuts --points 100000
 	$(BIN)/pytest -n 2 --timeout 0 --hypothesis-profile soak --fuzz-inputs 50000 --fuzz-seed $$(date +%s) \
-		tests/faults/test_pgoutput_input.py tests/faults/test_trail_input.py tests/unit/test_params.py
+		tests/faults/test_pgoutput_input.py tests/faults/test_trail_input.py tests/unit/test_goldengate_files.py
 	$(WITH_POSTGRES) $(BIN)/python -m tests.soak --minutes $(SOAK_MINUTES) $(ARGS)
 
 lint: $(VENV)/dev-installed

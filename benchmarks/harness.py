@@ -126,12 +126,3 @@ def bench(benchmark, scale, repeats):
             yield Stand(server, source, Path(folder), scale, repeats, benchmark)
         finally:
             source.close()
-
-
-def print_row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_heading(*cells):
-    print_row(*cells)
-    print("|" + "---|" * len(cells))

@@ -249,7 +249,7 @@ STATEMENTS = st.builds(
 FILES = st.lists(STATEMENTS, max_size=4).map("\n".join)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(suppress_health_check=list(HealthCheck))
 @given(st.sampled_from([(EXTRACT, EXT), (REPLICAT, REP)]), FILES, FILES, st.binary(max_size=30))
 def test_any_input_gives_settings_or_coded_errors(read, tmp_path, group, text, included, noise):
     (tmp_path / "x").write_bytes(included.encode(errors="surrogateescape"))

@@ -109,12 +109,14 @@ async def plan_chunks(
     if dialect.has_hash_keys:
         properties = f"yb_table_properties({table.relation_id}::oid)"
         hash_columns = await connection.value(f"SELECT num_hash_key_columns FROM {properties}")
+    # From PostgreSQL 16 on, asking for a filter locks every published table.
+    is_filtered = table.listed_in and table.fingerprint.has_row_filter
     return ChunkQueries(
         sql.name(*table.name),
         tuple(column.name for column in table.columns),
         tuple(key),
         int(hash_columns or 0),
-        await row_filter(connection, dialect, table.name, publications) if table.listed_in else None,
+        await row_filter(connection, dialect, table.name, publications) if is_filtered else None,
     )
 
 
