@@ -16,7 +16,7 @@ from yb_extract.trail.marks import remove_mark, set_mark
 from yb_extract.trail.purge import Keep, purge
 from yb_extract.trail.verify import verify
 
-EXTRACT = "EXTRACT EXT1\nSOURCEDB postgresql:///shop\nEXTTRAIL dirdat/ea\nTABLE public.*;\n"
+EXTRACT = "EXTRACT EXT1\nSOURCEDB ?NOT_SET_HERE\nEXTTRAIL dirdat/ea, MEGABYTES 9\nTABLE public.*;\n"
 REPLICAT = "REPLICAT {}\nTARGETDB postgresql:///copy\nEXTTRAIL {}\nMAP public.*, TARGET public.*;\n"
 
 
@@ -146,6 +146,8 @@ def test_a_reader_that_arrives_during_a_purge_starts_at_a_file_that_stays(trail,
 
 def test_the_command_says_who_holds_which_and_asks_first(trail, tmp_path, command):
     params = tmp_path / "params"
+    (params / "EXT1.prm").write_text(EXTRACT + "PURGEOLDEXTRACTS MINKEEPHOUR 5")
+    assert "did you mean MINKEEPHOURS" in command("purge", "EXT1", "--yes", expect=2).output
     (params / "EXT1.prm").write_text(EXTRACT + "PURGEOLDEXTRACTS dirdat/ea*, MINKEEPFILES 5")
     (params / "rep1.prm").write_text(REPLICAT.format("REP1", "./params/../dirdat/ea"))
     (params / "REP2.prm").write_text(REPLICAT.format("REP2", "?NOT_SET_ANYWHERE"))

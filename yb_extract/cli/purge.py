@@ -51,8 +51,7 @@ def purge(
     import math
 
     from yb_extract.operations.purging import keep_rule, purge_trail
-    from yb_extract.operations.settings import load_group_settings
-    from yb_extract.params.parser import load_trail_path
+    from yb_extract.operations.settings import load_purge_settings
     from yb_extract.trail.location import TrailLocation
     from yb_extract.trail.purge import Keep
 
@@ -60,8 +59,8 @@ def purge(
         if keep_hours is not None and math.isnan(keep_hours):
             raise YbxError(Code.USAGE, "--keep-hours takes a number")
         chosen = home_of(context, home)
-        location = TrailLocation(load_trail_path(chosen, name))
-        rule = keep_rule(load_group_settings(chosen, name))
+        settings = load_purge_settings(chosen, name)
+        location, rule = TrailLocation(settings.trail), keep_rule(settings)
         keep = Keep(rule.seconds if keep_hours is None else keep_hours * 3600, keep_files or rule.files)
         plan = purge_trail(chosen, location, keep, dry_run=True)
         if plan.free and not dry_run:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings
 
-from yb_extract.params.cursor import Cursor
+from yb_extract.params.cursor import Cursor, suggestion
 from yb_extract.params.draft import Draft, Readers
 
 READERS = Readers()
@@ -84,6 +84,9 @@ def _purgeoldextracts(cursor: Cursor, draft: Draft) -> None:
     draft.set(cursor, "purge", True)
     option = "" if cursor.at_end() else cursor.value("the trail's path")
     if option and option.upper() not in _PURGE_WORDS:
+        if not re.search(r"[/*]", option):
+            fix = suggestion(option, _PURGE_WORDS) or "write the trail like ./dirdat/ea*"
+            raise cursor.mistake(f"expected the trail's path or an option, found {option[:64]!r}", fix)
         draft.set(cursor, "purge_trail", draft.home / option.removesuffix("*"))
         option = ""
     while option or not cursor.at_end():

@@ -67,6 +67,9 @@ class Delivery:
             )
         self.committed = stored.position if stored else None
         await asyncio.to_thread(set_mark, replicat.trail, replicat.name, self.committed)
+        if not stored and replicat.trail.sequences()[:1] != [0]:
+            fix = "`yb-extract reload` on its Extract brings whole tables"
+            log.warning("%s starts on a purged trail, and gets no earlier rows; %s", replicat.name, fix)
         self.is_open = True
         log.info("%s delivers from %s", replicat.name, self.committed or "the start of the trail")
 

@@ -2,6 +2,7 @@
 
 import os
 
+from tests.support.replicat import Replicat
 from tests.support.watching import NotifySocket, get
 from yb_extract.demo.postgres import free_port
 from yb_extract.trail.location import TrailLocation
@@ -52,5 +53,7 @@ def test_a_replicat_holds_its_files_before_its_first_start_and_while_it_is_stopp
     assert purge_after_two_more_files(0) == 0
     replicat.catch_up()
     assert 0 < purge_after_two_more_files(10) < 4
-    replicat.catch_up()
+    assert "purged" not in replicat.catch_up().output
     replicat.assert_equal("t")
+    newcomer = Replicat(extract, replicat.target, "REP2").configure(maps="MAP public.*, TARGET late.*;")
+    assert "REP2 starts on a purged trail" in newcomer.catch_up().output
