@@ -21,6 +21,18 @@ def test_rows_are_counted_by_table_and_operation():
     }
 
 
+class Tap:
+    def __init__(self, seen):
+        self.seen = seen
+
+    def on_row(self, row, xid):
+        self.seen.append(row)
+        return []
+
+    def on_commit(self):
+        pass
+
+
 def kinds(records):
     return b"".join(record[:1] for record in records)
 
@@ -65,6 +77,15 @@ def test_filtertable_drops_a_whole_transaction_of_any_size_but_spares_a_load(tmp
         kinds(stream.commit(row(b"I", 1, "2", "a", "b"), relation(1, "t", "id"), row(b"I", 1, "3"), mark))
         == b"S"
     )
+
+
+def test_a_load_and_its_spool_file_get_only_the_captured_columns():
+    stream = Stream(table(1, "t", columns=("id", "secret")), lines="TABLE public.t, COLS (id);")
+    stream.commit(relation(1, "t", "id", "secret"))
+    seen = []
+    stream.capture.set_tap(1, Tap(seen))
+    stream.commit(b"U\0\0\0\1O" + encode_tuple("1", "old") + b"N" + encode_tuple("2", ...))
+    assert seen == [b"U\0\0\0\1O" + encode_tuple("1") + b"N" + encode_tuple("2")]
 
 
 def test_nothing_is_written_while_it_is_open_which_column_is_the_excluded_one():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.extract import PROJECT, run_command
 from yb_extract.errors import Code, YbxError
-from yb_extract.params import foreign
+from yb_extract.params import foreign, reading
 from yb_extract.params.home import Home
 from yb_extract.params.names import Selection
 from yb_extract.params.parser import EXTRACT, REPLICAT, load_settings, load_trail_path, program_of, review
@@ -257,6 +257,11 @@ def test_any_input_gives_settings_or_coded_errors(read, tmp_path, group, text, i
     found = read(f"{group[1]}{text}\nOBEY x", group[0], V="y")
     assert (found.settings is None) == bool(said(found))
     assert {f.problem.code for f in found.findings} <= {Code.PARAMETER_INVALID, Code.PARAMETER_PASSED_OVER}
+
+
+def test_the_number_of_statements_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_STATEMENTS", 6)
+    assert said(read(EXT + "NUMFILES 1\n" * 9)) == ["G.prm:7: there are more statements than the limit of 6"]
 
 
 @pytest.mark.parametrize(

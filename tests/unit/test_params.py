@@ -71,6 +71,8 @@ def test_another_encoding_is_harmless_in_a_comment_and_named_elsewhere(tmp_path)
     assert saved_as(tmp_path, f"-- größe\n{HEAD}TABLE a.b;".encode("cp1252")).group == "EXT1"
     with pytest.raises(YbxError, match=r"PRM:4: this line is not UTF-8"):
         saved_as(tmp_path, f"{HEAD}TABLE a.größe;".encode("cp1252"))
+    with pytest.raises(YbxError, match=r"PRM:1: this line is not UTF-8"):
+        saved_as(tmp_path, f"E\0{HEAD[1:]}TABLE a.b;".encode())
 
 
 def test_the_environment_fills_question_marks_and_missing_settings(monkeypatch):

@@ -9,6 +9,7 @@ from yb_extract.params.cursor import Cursor
 from yb_extract.params.environment import Environment
 
 LOGIN_KEYWORDS = ("USERID", "PASSWORD", "USERIDALIAS")
+_MOST_NOTES = 1000
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Draft:
         self.places[name] = self.place
 
     def pass_over(self, cursor: Cursor, what: str, why: str) -> None:
-        self.notes.append(Remark(self.at(cursor.line), f"{what} is passed over: {why}"))
+        if len(self.notes) < _MOST_NOTES:
+            self.notes.append(Remark(self.at(cursor.line), f"{what} is passed over: {why}"))
 
 
 Reader = Callable[[Cursor, Draft], None]

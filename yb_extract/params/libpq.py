@@ -18,7 +18,7 @@ def libpq_options(database: str) -> dict[str, str]:
     if is_name(database):
         return {"service": database}
     url = _URL.match(database)
-    if url and re.search(r"[@/].*@", url[1]):
+    if url and re.match(r"[^@/]*+[@/].*@", url[1]):
         raise ValueError("in a URL's user, password or database, write @ as %40 and / as %2F")
     try:
         options = {name: str(value) for name, value in conninfo_to_dict(database).items()}

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -123,8 +124,13 @@ def _load(home: Home, group: str, kind: Kind[S]) -> S:
     found = review_group(home, group, kind)
     for finding in found.findings:
         if finding.problem.code == Code.PARAMETER_PASSED_OVER:
-            log.info("%s %s", finding.problem.code.label, finding.problem.message)
+            _log_once(f"{finding.problem.code.label} {finding.problem.message}")
     return found.valid_settings()
+
+
+@lru_cache(maxsize=1000)
+def _log_once(note: str) -> None:
+    log.info("%s", note)
 
 
 def load_trail_path(home: Home, group: str) -> Path:

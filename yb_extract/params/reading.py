@@ -11,6 +11,7 @@ from yb_extract.params.includes import Includes
 from yb_extract.params.lexer import ENDS_AT_SEMICOLON, Mistake, Statement, statements
 
 MOST_MISTAKES = 100
+MOST_STATEMENTS = 50_000
 INCLUDE_KEYWORDS = ("OBEY", "INCLUDE")
 _SECRET_KEYWORDS = ("SOURCEDB", "TARGETDB", "SETENV", *LOGIN_KEYWORDS)
 
@@ -40,6 +41,11 @@ class Reading:
                 draft.is_incomplete = True
                 return
             place = draft.place = Place(path, statement.line, draft.place.order + 1)
+            if place.order > MOST_STATEMENTS:
+                message = f"there are more statements than the limit of {MOST_STATEMENTS}"
+                draft.mistakes.append(Remark(place, message, "choose tables with wildcards"))
+                draft.is_incomplete = True
+                return
             try:
                 if isinstance(statement, Mistake):
                     draft.is_incomplete = True

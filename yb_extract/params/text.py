@@ -50,7 +50,7 @@ def _decode(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return data.decode(encoding)
-    if b"\0" in data[:2]:
+    if b"\0" in data[:2] and data.count(0, 0, 256) > 1:
         return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
     # Bytes of another encoding are harmless in a comment; the lexer refuses them anywhere else.
     return data.decode(_declared_encoding(data), "surrogateescape")

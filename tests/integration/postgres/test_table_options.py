@@ -1,8 +1,12 @@
 """COLS, COLSEXCEPT, KEYCOLS, the IGNORE switches and FILTERTABLE."""
 
 import json
+from contextlib import closing
 
 from tests.support.leaks import is_on_disk
+from tests.support.replicat import Replicat
+from tests.support.servers import fresh_database
+from tests.support.sources import Source
 
 PEOPLE = "CREATE TABLE people (id int PRIMARY KEY, ssn text, name text)"
 
@@ -131,3 +135,25 @@ def test_filtertable_and_ignore_switches(pg_extract, postgres):
         range(10_000, 20_000)
     )
     assert list(pg_extract.copies()) == [("public", "people")]
+
+
+def test_what_a_replicat_applies_does_not_travel_back(pg_extract, postgres, shared_postgres, extract_on):
+    with fresh_database(shared_postgres.url) as url, closing(Source(url)) as target:
+        postgres.sql(PEOPLE, "INSERT INTO people VALUES (1, 'hunter2', 'loaded')")
+        pg_extract.register("INITIALLOAD\nTABLE public.people, COLSEXCEPT (ssn);")
+        replicat = Replicat(pg_extract, target)
+        replicat.sync()
+        assert "  public.people -> public.people\n" in replicat.run("check").stdout
+        back = extract_on(target, "EXT2")
+        back.register("TRANLOGOPTIONS FILTERTABLE yb_extract.replicats\nTABLE public.*;")
+        postgres.sql("INSERT INTO people VALUES (2, 'hunter2', 'delivered')")
+        replicat.sync()
+        assert target.rows("people") == postgres.rows("people", columns="id, name")
+        target.sql("INSERT INTO people VALUES (3, 'local')")
+        back.catch_up()
+        assert [record.after["name"] for record in back.records("insert", "load")] == ["local"]
+
+        replicat.run("unregister", expect=2)
+        assert target.value("SELECT count(*) FROM yb_extract.replicats") == 1
+        replicat.run("unregister", "--yes")
+        assert target.value("SELECT count(*) FROM yb_extract.replicats") == 0
