@@ -16,7 +16,9 @@ AMBIGUOUS = "several DDL statements leave it open which column is which"
 def catalog_layout(entry: CatalogTable) -> Layout:
     names = {column.attnum: column.name for column in entry.columns}
     key = tuple(names[attnum] for attnum in entry.key) if set(entry.key) <= set(names) else ()
-    return Layout(*entry.name, 1, columns.from_catalog(entry), key, entry.replica_identity)
+    return Layout(
+        *entry.name, 1, columns.from_catalog(entry), key, entry.replica_identity, (), entry.unique_keys
+    )
 
 
 def wire_layout(
@@ -33,7 +35,8 @@ def wire_layout(
     named = columns.from_wire(wire.columns, attnums, before, later.columns if later else ())
     earlier = known.layout if known else later
     key = _wire_key(wire, named, earlier, later, dialect)
-    return Layout(wire.schema, wire.table, 1, named, key, wire.replica_identity)
+    unique_keys = earlier.unique_keys if earlier else ()
+    return Layout(wire.schema, wire.table, 1, named, key, wire.replica_identity, (), unique_keys)
 
 
 def _wire_key(
@@ -66,7 +69,7 @@ def same_for_readers(one: Layout, other: Layout) -> bool:
 def successor(before: Layout, found: Layout, ahead: CatalogTable | None) -> Layout:
     """`found`, under the next number if a reader could tell it from `before`."""
     changes = columns.differences(before, found, ahead)
-    if not changes and same_for_readers(before, found):
+    if not changes and same_for_readers(before, found) and before.unique_keys == found.unique_keys:
         return replace(found, number=before.number, changes=before.changes)
     return replace(found, number=before.number + 1, changes=changes)
 

@@ -225,7 +225,7 @@ class RelationCache:
         waits = known.state == TableState.WAITING
         state = TableState.WAITING if waits else TableState.STALE
         if table.layout.name != known.layout.name:
-            self._ledger.gap(known, f"it was renamed to {table.layout.name}", state)
+            self._ledger.gap(known, f"it was renamed to {table.layout.name}", TableState.NOT_CAPTURED)
             self._free_name(table.layout, table.relation_id)
         if table.layout.number != known.layout.number:
             changes = ", ".join(map(str, table.layout.changes))

@@ -47,6 +47,7 @@ class CatalogTable(Struct, frozen=True):
     """On PostgreSQL, the xid that last changed the table's own catalog row."""
     is_published_as_root: bool
     fingerprint: Fingerprint
+    unique_keys: tuple[tuple[int, ...], ...] = ()
 
     @property
     def name(self) -> Name:
@@ -90,6 +91,7 @@ class _Table(Struct, frozen=True):
     key: tuple[int, ...]
     key_index: int | None
     has_identity_index: bool
+    unique_keys: frozenset[tuple[int, ...]]
 
 
 class _Member(Struct, frozen=True):
@@ -211,6 +213,7 @@ def _tables(
             unsent_attnums=frozenset(c.attnum for c in table.columns) - {c.attnum for c in sent},
             last_attnum=table.last_attnum,
             key=table.key,
+            unique_keys=tuple(sorted(table.unique_keys - {table.key})),
             key_index=table.key_index,
             replica_identity=table.replica_identity,
             has_identity_index=table.has_identity_index,

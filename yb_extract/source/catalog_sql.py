@@ -115,7 +115,12 @@ def details(
                    coalesce(columns.alive, '[]') AS columns, coalesce(columns.last_attnum, 0) AS last_attnum,
                    coalesce(columns.versions, '') AS column_versions,
                    coalesce(keys.attnums, '{{}}') AS key, keys.indexrelid::bigint AS key_index,
-                   coalesce(keys.indisreplident, false) AS has_identity_index
+                   coalesce(keys.indisreplident, false) AS has_identity_index,
+                   (SELECT coalesce(json_agg(
+                               (x.indkey::int2[])[0:x.indnkeyatts - 1]
+                               || CASE WHEN x.indpred IS NOT NULL THEN ARRAY[0::int2] END), '[]')
+                    FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
+                   ) AS unique_keys
             FROM wanted JOIN pg_class c ON c.oid = wanted.id
             JOIN pg_namespace n ON n.oid = c.relnamespace
             LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition

@@ -1,0 +1,125 @@
+"""The Replicat's decisions, without a server."""
+
+import struct
+from datetime import UTC, datetime
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from yb_extract.replicat.cutter import Cutter
+from yb_extract.replicat.database.rounds import keyed_rounds
+from yb_extract.replicat.database.values import NOT_SENT, NULL, images, overlay
+from yb_extract.trail import Boundary, Change, Layout, Position, TableEvent
+
+LAYOUT = Layout("public", "t", 1, (), ("id",), "d")
+KEYS = st.sampled_from([b"1", b"2", b"3"])
+VALUES = st.sampled_from([b"a", b"b", NULL])
+
+
+def encoded(row):
+    kinds = {NULL: b"n", NOT_SENT: b"u"}
+    return struct.pack(">H", len(row)) + b"".join(
+        kinds.get(v) or b"t" + struct.pack(">I", len(v)) + v for v in row
+    )
+
+
+def change(op, old_key, row):
+    tuples = (b"K" + encoded([old_key, NULL, NULL]) if old_key else b"") + (
+        b"N" + encoded(row) if row else b""
+    )
+    return Change(op, Position(0, 0, 0), LAYOUT, ("id", "a", "b"), b"?\0\0\0\0" + tuples)
+
+
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0")).map(str.encode)
+        | st.sampled_from([NULL, NOT_SENT, b"t", b"n", b"t" * 116, b"t" * 0x7474]),
+        min_size=1,
+    )
+)
+def test_the_quick_split_reads_what_the_lengths_say(row):
+    assert images(change("insert", None, row), len(row)) == (None, row)
+
+
+def one_by_one(rows, steps):
+    """The table after the steps, or None at a collision."""
+    rows = dict(rows)
+    for op, key, new_key, values in steps:
+        if (key in rows) == (op == "insert") or (op == "update" and new_key != key and new_key in rows):
+            return None
+        if op == "insert":
+            rows[key] = overlay([key, NULL, NULL], [key, *values])
+        elif op == "update":
+            rows[new_key] = overlay(rows.pop(key), [new_key, *values])
+        else:
+            del rows[key]
+    return rows
+
+
+def by_rounds(rows, rounds):
+    for effect in rounds:
+        steps = [("delete", key, None, None) for (key,) in effect.deletes]
+        steps += [(op, key, None, [NULL, NULL]) for (key,) in effect.absent for op in ("insert", "delete")]
+        # Within a statement the server chooses the order, so the unlikeliest is taken here.
+        for op, part in (("update", effect.moves), ("update", effect.updates), ("insert", effect.inserts)):
+            steps += [(op, key, row[0], row[1:]) for (key,), row in reversed(part.items())]
+        if (rows := one_by_one(rows, steps)) is None:
+            return None
+    return rows
+
+
+@settings(max_examples=1500, derandomize=True)
+@given(
+    st.sets(KEYS),
+    st.lists(
+        st.tuples(
+            st.sampled_from(["insert", "update", "delete"]),
+            KEYS,
+            st.none() | KEYS,
+            st.lists(VALUES | st.just(NOT_SENT), min_size=2, max_size=2),
+        ),
+        max_size=7,
+    ),
+)
+def test_the_net_effect_has_the_rows_and_the_collisions_of_source_order(keys, drawn):
+    rows = {key: [key, b"old", b"old"] for key in keys}
+    steps = [(op, key, new_key or key, values) for op, key, new_key, values in drawn]
+    changes = [
+        {
+            "insert": change(op, None, overlay([key, NULL, NULL], [key, *values])),
+            "update": change(op, key if key != new_key else None, [new_key, *values]),
+            "delete": change(op, key, None),
+        }[op]
+        for op, key, new_key, values in steps
+    ]
+
+    assert by_rounds(rows, keyed_rounds(changes, 3, [0])) == one_by_one(rows, steps)
+
+
+def cut(*batches, suspect=None):
+    """Each letter is a record. A piece that stands alone comes in brackets, and one left open ends in +."""
+    ops = {"B": "begin", "C": "commit", "L": "layout", "G": "gap", "T": "truncate"}
+    cutter, pieces = Cutter(suspect), []
+    for offset, letters in enumerate(batches):
+        records = []
+        for index, letter in enumerate(letters):
+            position = Position(0, offset, index)
+            if letter == "i":
+                records.append(Change("insert", position, LAYOUT, (), b""))
+            elif letter in "BC":
+                records.append(Boundary(ops[letter], position, 0, 0, 0))
+            else:
+                records.append(TableEvent(ops[letter], position, LAYOUT, datetime.now(UTC)))
+        for piece in cutter.cut(records):
+            text = "".join(letters[record.position.index] for record in piece.records)
+            pieces.append((f"[{text}]" if piece.stands_alone else text) + "+" * (not piece.ends_whole))
+    return " ".join(pieces)
+
+
+def test_small_transactions_share_a_commit_and_none_is_split():
+    assert cut("BiCBiTiC") == "BiCBiTiC"
+    assert cut("BiCBiLiCBiC") == "BiC [BiLiC] BiC"
+    assert cut("BiCLGBiC") == "BiC [LG] BiC"
+    assert cut("BiCBii", "iii", "iCBiC") == "BiC [Bii]+ [iii]+ [iC] BiC"
+    assert cut("BiCL", "G") == "BiC [L]+ [G]"
+    assert cut("BiCBiiCBiC", suspect=Position(0, 0, 5)) == "BiC [BiiC] BiC"
