@@ -10,7 +10,7 @@ from msgspec import Struct
 from yb_extract.errors import Code, YbxError
 from yb_extract.trail.layout import Layout
 from yb_extract.trail.position import Position
-from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_images
+from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_images, decode_short_texts
 
 Row = dict[str, str | None]
 ChangeOp = Literal["insert", "update", "delete", "load"]
@@ -65,20 +65,15 @@ class CatalogLook(Struct, frozen=True):
     owes_loads: bool = True
 
 
-class Change:
+class Change(Struct, eq=False, gc=False):
     """One row. Its values are the server's text or None, and a column that was not sent is left out."""
 
-    __slots__ = ("_encoded", "_images", "_names", "layout", "op", "position")
-
-    def __init__(
-        self, op: ChangeOp, position: Position, layout: Layout, names: tuple[str, ...], encoded: bytes
-    ) -> None:
-        self.op = op
-        self.position = position
-        self.layout = layout
-        self._names = names
-        self._encoded = encoded
-        self._images: tuple[Row | None, Row | None] | None = None
+    op: ChangeOp
+    position: Position
+    layout: Layout
+    _names: tuple[str, ...]
+    _encoded: bytes
+    _images: tuple[Row | None, Row | None] | None = None
 
     @property
     def before(self) -> Row | None:
@@ -108,8 +103,12 @@ class Change:
         return before, after
 
     def _decode(self) -> tuple[Row | None, Row | None]:
-        before, after = self.in_column_order()
-        self._images = self._named(before), self._named(after)
+        values = None if self.op == "load" else decode_short_texts(self._encoded)
+        if values and len(values) == len(self._names):
+            self._images = None, dict(zip(self._names, values))  # noqa: B905
+        else:
+            before, after = self.in_column_order()
+            self._images = self._named(before), self._named(after)
         return self._images
 
     def _named(self, values: Sequence[Value] | None) -> Row | None:

@@ -41,12 +41,14 @@ def decode_tuple(data: bytes, offset: int) -> tuple[list[Value], int]:
     return values, offset
 
 
-def _short_texts(message: bytes) -> list[Any] | None:
-    """The values of a lone tuple, if all are short ASCII texts. Splitting them is quicker than a walk.
+def decode_short_texts(message: bytes) -> list[Any] | None:
+    """A message's values, if it has only a new row of short ASCII texts. A split is quicker than a walk.
 
     The server's text never holds a NUL, so the opening of a short value cannot occur inside another.
     """
-    count = message[ROW_PREFIX_BYTES + 1] << 8 | message[ROW_PREFIX_BYTES + 2]
+    if len(message) < _FIRST_COLUMN or message[ROW_PREFIX_BYTES] != _NEW_ROW:
+        return None
+    count = message[_FIRST_COLUMN - 2] << 8 | message[_FIRST_COLUMN - 1]
     if (
         message.count(_SHORT_TEXT, _FIRST_COLUMN) != count
         or not (columns := message[_FIRST_COLUMN:]).isascii()
@@ -64,7 +66,7 @@ def decode_images(message: bytes) -> tuple[list[Value] | None, list[Value] | Non
     before = after = None
     offset = ROW_PREFIX_BYTES
     marker = message[offset]
-    if marker == _NEW_ROW and (after := _short_texts(message)):
+    if after := decode_short_texts(message):
         return None, after
     if marker in (_OLD_KEY, _OLD_ROW):
         before, offset = decode_tuple(message, offset + 1)
