@@ -4,15 +4,18 @@ import asyncio
 import logging
 import time
 
+from msgspec.structs import replace
+
 from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.cutter import Cutter, Piece
-from yb_extract.replicat.feed import Batch, Feed, newest_header
+from yb_extract.replicat.feed import Batch, Feed, newest_header, opening_after_purge
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.suspect import Suspect
 from yb_extract.replicat.tally import Tally
 from yb_extract.replicat.target import Stored, Target
 from yb_extract.trail import Position, Record, TableEvent
 from yb_extract.trail.marks import set_mark
+from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ class Delivery:
         self._suspect = suspect
         self._cutter = Cutter(suspect.problem.position if suspect else None)
         self._trail_id = ""
+        self._late_opening: Position | None = None
         self._delivered: Position | None = None
         self._is_whole = True
         self._open_records = 0
@@ -67,9 +71,12 @@ class Delivery:
             )
         self.committed = stored.position if stored else None
         await asyncio.to_thread(set_mark, replicat.trail, replicat.name, self.committed)
-        if not stored and replicat.trail.sequences()[:1] != [0]:
+        if not stored and (opening := opening_after_purge(replicat.trail)):
             fix = "`yb-extract reload` on its Extract brings whole tables"
             log.warning("%s starts on a purged trail, and gets no earlier rows; %s", replicat.name, fix)
+            # Topics may begin anywhere, and HANDLECOLLISIONS says that a DBA has filled the tables.
+            if not (replicat.settings.is_kafka or replicat.settings.handle_collisions):
+                self._late_opening = opening
         self.is_open = True
         log.info("%s delivers from %s", replicat.name, self.committed or "the start of the trail")
 
@@ -92,6 +99,8 @@ class Delivery:
         records = piece.records
         if piece.stands_alone:
             self._refuse_unmapped_partitions(records)
+            if records[0].position == self._late_opening:
+                records = _as_stale(records)
             if self._is_whole:
                 await self._commit()
         if self._suspect:
@@ -121,6 +130,16 @@ class Delivery:
                 name = record.layout.qualified_name
                 if problem := self._replicat.unmapped_partition(name, record.partition_of):
                     raise problem
+
+
+def _as_stale(announcement: list[Record]) -> list[Record]:
+    reason = "its earlier rows were purged before this Replicat began, so it needs a reload"
+    gaps = [
+        replace(record, op="gap", reason=reason, state=TableState.STALE)
+        for record in announcement
+        if isinstance(record, TableEvent) and record.state == TableState.LIVE
+    ]
+    return sorted([*announcement, *gaps], key=lambda record: record.position)
 
 
 def _has_passed(batch: Batch, local_micros: int) -> bool:

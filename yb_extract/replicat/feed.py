@@ -26,6 +26,13 @@ def newest_header(location: TrailLocation) -> FileHeader:
         return file.header
 
 
+def opening_after_purge(location: TrailLocation) -> Position | None:
+    """Where a new reader is told of the tables, unless the trail still has its first file."""
+    sequence = min(location.sequences(), default=0)
+    with TrailFile(location, sequence) as file:
+        return Position(sequence, file.first_offset, 0) if sequence else None
+
+
 class Feed:
     def __init__(self, location: TrailLocation, after: Position | None, *, notices_end: bool) -> None:
         self._location = location

@@ -70,3 +70,22 @@ def test_a_reload_is_never_seen_in_part_and_spares_what_rests_on_the_table(repli
     assert target.sql(facts) == before
     assert target.sql("SELECT (SELECT count(*) FROM tags), t FROM child") == [(300, 2)]
     replicat.wait_until(lambda: not target.sql("SELECT FROM pg_tables WHERE tablename LIKE 'rep1_load%'"))
+
+
+def test_a_replicat_that_starts_behind_a_purge_waits_for_a_reload(pg_replicat):
+    replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    extract.register(LOADED, trail_options="MEGABYTES 1").catch_up()
+    noise = "SELECT string_agg(md5(g || n::text || random()), '') FROM generate_series(1, 120) n"
+    for first in (0, 600):
+        source.sql(f"INSERT INTO t SELECT {first} + g, ({noise}) FROM generate_series(1, 600) g")
+        extract.catch_up()
+    for file in extract.files()[:-1]:
+        file.unlink()
+    source.sql("DELETE FROM t WHERE id > 10")
+
+    assert "purged before this Replicat began" in replicat.sync().stderr
+    assert replicat.info()["tables"][0]["state"] == "stale"
+    extract.run("reload", "public.t")
+    replicat.sync()
+    replicat.assert_equal("t")
