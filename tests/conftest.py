@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.containers import IMAGES, yugabyte_container
 from tests.support.extract import Extract
-from tests.support.servers import fresh_database, quick_postgres
+from tests.support.servers import fresh_database, quick_postgres, skip_before_postgres_15
 from tests.support.sources import LSN_TYPES, RELEASES, Source, cluster_source, double_source
 
 settings.register_profile(
@@ -59,8 +59,10 @@ def shared_postgres():
 
 
 @pytest.fixture
-def upstream_url(shared_postgres):
+def upstream_url(shared_postgres, request):
     """A superuser's URL of an empty database on a real PostgreSQL server."""
+    if request.node.get_closest_marker("postgres_15"):
+        skip_before_postgres_15(shared_postgres.url, "it uses publication options that came with 15")
     with fresh_database(shared_postgres.url) as url:
         yield url
 

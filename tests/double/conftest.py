@@ -3,6 +3,7 @@ import contextlib
 import psycopg
 import pytest
 
+from tests.support.servers import skip_before_postgres_15
 from tests.yugabyte_double import RELEASES, Double
 
 from .client import Client
@@ -53,6 +54,11 @@ class Bench:
 
     def now(self):
         return self.value("SELECT yb_get_current_hybrid_time_lsn()")
+
+
+@pytest.fixture(autouse=True)
+def _suitable_server(shared_postgres):
+    skip_before_postgres_15(shared_postgres.url, "the double cannot run on it")
 
 
 @pytest.fixture

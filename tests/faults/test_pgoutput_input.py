@@ -15,7 +15,8 @@ from yb_extract.extract.capture import Capture, NeedsCatalog
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.relations import RelationCache
 from yb_extract.extract.scope import Scope
-from yb_extract.params.names import Selection, TablePattern
+from yb_extract.params.home import Home
+from yb_extract.params.parser import load_settings
 from yb_extract.source import pgoutput
 from yb_extract.source.dialect import Dialect
 from yb_extract.source.dialect.yugabyte import Release, YugabyteDialect
@@ -72,12 +73,20 @@ STREAM = [
 ]
 
 
-def capture(messages, dialect=DIALECTS[0]):
+@pytest.fixture
+def settings(tmp_path):
+    (tmp_path / "params").mkdir()
+    lines = "EXTRACT EXT1", "SOURCEDB postgresql://127.0.0.1/shop", "EXTTRAIL ./ea", "TABLE public.*;"
+    (tmp_path / "params" / "EXT1.prm").write_text("\n".join(lines))
+    return load_settings(Home(tmp_path), "EXT1")
+
+
+def capture(messages, settings, dialect=DIALECTS[0]):
     """The records that a reader would get, once the loop has had `messages` as the pump gives them."""
     source, slot = SourceIdentity("PostgreSQL", "1", "shop", 1), SlotIdentity("s", "pgoutput")
     state = TrailState(Registration(source, slot, ("p",), True, 0), {1: table(1, "t")})
     decoder, ledger = BlockDecoder(state), Ledger(state, TrailBuffer(Progress()))
-    scope = Scope("EXT1", Selection([TablePattern.parse("public.*")]), dialect, "pgoutput", None, None)
+    scope = Scope.of(settings, dialect, state)
     relations = RelationCache(ledger, scope, lambda _: "")
     loop, messages = Capture(ledger, relations, dialect, 9, Token(1, "run", 1), "EXT1"), iter(messages)
     while pause := loop.feed(messages):
@@ -89,12 +98,12 @@ def capture(messages, dialect=DIALECTS[0]):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS, ids=str)
-def test_a_spoiled_stream_gives_whole_transactions_or_a_coded_error(dialect, seeds, caplog):
+def test_a_spoiled_stream_gives_whole_transactions_or_a_coded_error(settings, dialect, seeds, caplog):
     caplog.set_level(logging.ERROR)
 
     def attempt(chance):
         is_open = False
-        for record in capture(spoil_some(STREAM, chance), dialect):
+        for record in capture(spoil_some(STREAM, chance), settings, dialect):
             if record.op in ("begin", "commit"):
                 assert is_open == (record.op == "commit")
                 is_open = not is_open
@@ -103,14 +112,14 @@ def test_a_spoiled_stream_gives_whole_transactions_or_a_coded_error(dialect, see
                 assert set(record.after or ()) <= set(record.layout.column_names)
         assert not is_open
 
-    assert [record.op for record in capture(STREAM, dialect)].count("commit") == 4
+    assert [record.op for record in capture(STREAM, settings, dialect)].count("commit") == 4
     assert set(fuzz(attempt, seeds)) >= {None, Code.PROTOCOL_VIOLATION} or len(seeds) == 1
 
 
 @pytest.mark.parametrize("before", [[], transaction(20)], ids=["a commit", "an empty transaction"])
-def test_a_row_outside_a_transaction_is_refused_on_the_fast_path_too(before):
+def test_a_row_outside_a_transaction_is_refused_on_the_fast_path_too(settings, before):
     with pytest.raises(YbxError, match="outside a transaction"):
-        capture([*STREAM[:5], *before, b"w" + bytes(24) + INSERT])
+        capture([*STREAM[:5], *before, b"w" + bytes(24) + INSERT], settings)
 
 
 @given(st.none() | TUPLES, TUPLES)

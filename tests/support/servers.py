@@ -1,8 +1,10 @@
 import uuid
 from contextlib import contextmanager
+from functools import cache
 from urllib.parse import urlsplit
 
 import psycopg
+import pytest
 
 from tests.support.waiting import wait_for
 from yb_extract.demo.postgres import ThrowawayPostgres
@@ -17,6 +19,17 @@ def quick_postgres(binaries=None, **settings):
         "wal_writer_delay": "10ms",
     }
     return ThrowawayPostgres(binaries, **defaults | settings)
+
+
+def skip_before_postgres_15(url, why):
+    if _major_version(with_database(url, "postgres")) < 15:
+        pytest.skip(f"the server is older than PostgreSQL 15, and {why}")
+
+
+@cache
+def _major_version(url):
+    with psycopg.connect(url) as connection:
+        return connection.info.server_version // 10000
 
 
 def with_database(url, name):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import psycopg
 from psycopg import sql
 
-from tests.support.servers import fresh_database
+from tests.support.servers import fresh_database, skip_before_postgres_15
 from tests.yugabyte_double import Double
 
 RELEASES = ("2024.2", "2025.2", "2026.1")
@@ -85,6 +85,7 @@ def in_order(rows):
 
 @contextmanager
 def double_source(upstream_url, release, lsn_type="SEQUENCE", **options):
+    skip_before_postgres_15(upstream_url, "the double cannot run on it")
     with Double(upstream_url, release=release, **{"refresh_seconds": 1} | options) as double:
         ports = f"GFLAGPORTS TSERVER {double.tserver_http_port}, MASTER {double.master_http_port}"
         source = Source(double.url, f"{ports}\nLSNTYPE {lsn_type}", double)

@@ -143,6 +143,7 @@ def test_a_keyless_table_is_cut_exactly(postgres, pg_extract):
     pg_extract.assert_equal("log")
 
 
+@pytest.mark.postgres_15
 def test_a_load_gives_the_rows_and_columns_that_the_stream_would(postgres, pg_extract):
     postgres.sql(
         "CREATE EXTENSION citext",
@@ -208,6 +209,7 @@ def test_a_busy_table_does_not_hold_up_the_others(postgres, pg_extract, statemen
     pg_extract.assert_equal("a", "b", "c")
 
 
+@pytest.mark.postgres_15
 def test_a_row_that_enters_a_row_filter_without_its_big_value_is_loaded(postgres, pg_extract):
     postgres.sql(
         "CREATE TABLE t (id int PRIMARY KEY, body text); ALTER TABLE t ALTER body SET STORAGE EXTERNAL",

@@ -117,7 +117,7 @@ UNSTREAMED = "INSERT INTO {} (id) VALUES (7)"
             "ALL TABLES",
             ["TRUNCATE t", "ALTER TABLE t SET UNLOGGED", UNSTREAMED.format("t"), "ALTER TABLE t SET LOGGED"],
         ),
-        (
+        pytest.param(
             "TABLES IN SCHEMA public",
             [
                 "CREATE SCHEMA w",
@@ -125,6 +125,7 @@ UNSTREAMED = "INSERT INTO {} (id) VALUES (7)"
                 UNSTREAMED.format("w.t"),
                 "ALTER TABLE w.t SET SCHEMA public",
             ],
+            marks=pytest.mark.postgres_15,
         ),
     ],
 )
