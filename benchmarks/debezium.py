@@ -8,7 +8,7 @@ from itertools import islice
 from benchmarks.agreement import compare, parse
 from benchmarks.capture import OLTP, OLTP_TABLES
 from benchmarks.debezium_engine import Debezium
-from benchmarks.harness import BULK_COLUMNS, Timing, bulk_insert, median
+from benchmarks.harness import BULK_COLUMNS, Timing, bulk_inserts, median
 from tests.support.jars import why_no_java
 from tests.support.kafka import Broker, KafkaReplicat
 
@@ -22,10 +22,9 @@ def run(stand):
         return
     stand.source.sql(OLTP_TABLES, f"CREATE TABLE bulk ({BULK_COLUMNS})")
     transactions, rows = stand.scaled(100_000), stand.scaled(1_000_000)
-    batches = [bulk_insert("bulk", first + 1, min(first + 10_000, rows)) for first in range(0, rows, 10_000)]
     with Broker(java_options=("-Xmx1g", "-XX:+UseParallelGC")) as broker:
         race(stand, broker, "OLTP", 4 * transactions, [OLTP.format(transactions=transactions)], "history")
-        race(stand, broker, "Bulk", rows, batches, "bulk")
+        race(stand, broker, "Bulk", rows, bulk_inserts("bulk", rows), "bulk")
 
 
 def race(stand, broker, title, rows, workload, compared_table):

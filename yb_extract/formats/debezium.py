@@ -1,5 +1,6 @@
 """The envelope of Debezium's PostgreSQL connector, as Kafka Connect's JsonConverter writes it."""
 
+from functools import lru_cache
 from typing import Any
 
 from yb_extract import __version__
@@ -7,11 +8,15 @@ from yb_extract.formats.column_types import ColumnType, debezium_type
 from yb_extract.formats.messages import LOAD_OPS, Envelope, Format, Op, encode
 from yb_extract.trail import Boundary, Column, Layout, Position
 
-_OPS = {"insert": b"c", "update": b"u", "delete": b"d", "load": b"r", "truncate": b"t", "load_begin": b"t"}
-_MESSAGE = (
-    b'%b"before":%b,"after":%b,"source":{%b,%b,"position":"%09d:%012d:%07d","unsent":%b},'
-    b'"transaction":null,"op":"%b",%b'
-)
+_LETTERS = {
+    "insert": b"c",
+    "update": b"u",
+    "delete": b"d",
+    "load": b"r",
+    "truncate": b"t",
+    "load_begin": b"t",
+}
+_OPS = {op: b'},"transaction":null,"op":"%b",' % letter for op, letter in _LETTERS.items()}
 _TIMES = dict.fromkeys(("ts_ms", "ts_us", "ts_ns"), "int64")
 
 
@@ -19,19 +24,31 @@ def _times(micros: int) -> bytes:
     return b'"ts_ms":%d,"ts_us":%d,"ts_ns":%d' % (micros // 1000, micros, micros * 1000)
 
 
+_NO_TRANSACTION = _times(0) + b',"snapshot":"false","txId":null,"lsn":null'
+
+
+@lru_cache(1)
+def _position_opening(sequence: int, offset: int) -> bytes:
+    return b',"position":"%09d:%012d:' % (sequence, offset)
+
+
+@lru_cache(1 << 15)
+def _position_ending(index: int) -> bytes:
+    return b'%07d","unsent":' % index
+
+
 class Debezium(Format):
     def __init__(self, name: str, database: str, *, with_schemas: bool) -> None:
         self._origin = {"version": __version__, "connector": "postgresql", "name": name, "db": database}
         self._with_schemas = with_schemas
-        self._transaction = self._load = self._ending = b""
-        self.enter(None)
+        self._transaction, self._load, self._ending = _NO_TRANSACTION, b"", b""
 
     def enter(self, transaction: Boundary | None) -> None:
         if transaction:
             times, xid, lsn = _times(transaction.commit_micros), transaction.xid, transaction.commit_lsn
             self._transaction = b'%b,"snapshot":"false","txId":%d,"lsn":%d' % (times, xid, lsn)
         else:
-            self._transaction = _times(0) + b',"snapshot":"false","txId":null,"lsn":null'
+            self._transaction = _NO_TRANSACTION
 
     def set_clock(self, unix_micros: int) -> None:
         self._load = _times(unix_micros) + b',"snapshot":"incremental","txId":null,"lsn":null'
@@ -47,28 +64,29 @@ class Debezium(Format):
         return b'{"schema":%b,"payload":' % encode(schema), b"}"
 
     def envelope(self, layout: Layout, key: tuple[str, ...], topic: str) -> Envelope:
-        opening = b"{"
+        opening = b'{"before":'
         if self._with_schemas:
-            opening = b'{"schema":%b,"payload":{' % encode(_envelope_schema(layout, topic))
+            opening = b'{"schema":%b,"payload":%b' % (encode(_envelope_schema(layout, topic)), opening)
         table = {"schema": layout.schema, "table": layout.table, "layout": layout.number}
-        source = encode(self._origin | table)[1:-1]
+        source = b',"source":%b,' % encode(self._origin | table)[:-1]
 
         def message(
             op: Op, at: Position, before: bytes | None, after: bytes | None, unsent: list[str] | None
         ) -> bytes:
-            return _MESSAGE % (
+            parts = (
                 opening,
                 before or b"null",
+                b',"after":',
                 after or b"null",
                 source,
                 self._load if op in LOAD_OPS else self._transaction,
-                at.sequence,
-                at.offset,
-                at.index,
+                _position_opening(at.sequence, at.offset),
+                _position_ending(at.index),
                 encode(unsent) if unsent else b"null",
                 _OPS[op],
                 self._ending,
             )
+            return b"".join(parts)
 
         return message
 

@@ -60,12 +60,11 @@ class TableFormat:
     def __init__(self, form: Format, layout: Layout, key: tuple[str, ...], topic: str) -> None:
         self.layout = layout
         self._names = layout.column_names
-        self._key_names = key
-        self._key_places = [self._names.index(name) for name in key]
+        self._key_places = [(name, self._names.index(name)) for name in key]
         self._types = [form.column_type(column) for column in layout.columns]
         self._converters = [(place, kind.convert) for place, kind in enumerate(self._types) if kind.convert]
         self._envelope = form.envelope(layout, key, topic)
-        self._key_frame = form.key_frame([layout.columns[place] for place in self._key_places], topic)
+        self._key_frame = form.key_frame([layout.columns[place] for _, place in self._key_places], topic)
         self._truncate_key = encode({TRUNCATE_KEY.name: True}).join(form.key_frame([TRUNCATE_KEY], topic))
 
     def cleared(self, event: TableEvent) -> Message:
@@ -74,20 +73,21 @@ class TableFormat:
         return Message(self._truncate_key, self._envelope(op, event.position, None, None, None))
 
     def messages(self, change: Change) -> tuple[Message, ...]:
+        before: _Image | None
+        after: _Image | None
         before, after = change.in_column_order()
         try:
-            if before is not None:
-                return self._with_before(change, self._typed(before), after and self._typed(after))
-            return (self._write(change, change.op, None, self._typed(after or [])),)
+            for image in (before, after):
+                if image:
+                    for place, convert in self._converters:
+                        if text := image[place]:  # NULL and NOT_SENT are false, and these are never empty
+                            image[place] = convert(text)
         except (ValueError, IndexError) as error:
             message = f"a value of {self.layout.name} at {change.position} does not fit its type"
             raise YbxError(Code.TRAIL_DAMAGED, message, "read the row with `--format json`") from error
-
-    def _typed(self, image: _Image) -> _Image:
-        for place, convert in self._converters:
-            if text := image[place]:  # NULL and NOT_SENT are false, and no converted type has an empty text
-                image[place] = convert(text)
-        return image
+        if before:
+            return self._with_before(change, before, after)
+        return (self._write(change, change.op, None, after or []),)
 
     def _with_before(self, change: Change, before: _Image, after: _Image | None) -> tuple[Message, ...]:
         old_key = self._key(change, before)
@@ -109,7 +109,7 @@ class TableFormat:
         return (deleted, Message(key, None, headers)) if key else (deleted,)
 
     def _write(self, change: Change, op: Op, old_row: bytes | None, after: _Image) -> Message:
-        row, unsent = dict(zip(self._names, after, strict=False)), None
+        row, unsent = dict(zip(self._names, after)), None  # noqa: B905 (a keyword makes zip slow)
         try:
             new_row = encode(row)
         except TypeError:  # at NOT_SENT; this is cheaper than looking for it in every row
@@ -127,13 +127,15 @@ class TableFormat:
     def _key(self, change: Change, image: _Image) -> bytes | None:
         if not self._key_places:
             return None
-        key = {self._names[place]: image[place] for place in self._key_places}
+        key = {}
+        for name, place in self._key_places:
+            key[name] = image[place]
         try:
             return encode(key).join(self._key_frame)
         except TypeError:
             raise YbxError(
                 Code.TARGET_TABLE_UNSUITABLE,
                 f"the {change.op} of {self.layout.name} at {change.position} lacks a part of the key "
-                f"({', '.join(map(display_name, self._key_names))})",
+                f"({', '.join(map(display_name, key))})",
                 "key the table's messages on columns that the source always sends",
             ) from None

@@ -15,10 +15,11 @@ from yb_extract.replicat.kafka.sender import Sender
 from yb_extract.replicat.kafka.topics import Topics
 
 T = TypeVar("T")
+_PATIENCE_SECONDS = 15
 
 
 async def _with_link(replicat: Replicat, work: Callable[[Link], T]) -> T:
-    link = Link(KafkaConfig.load(replicat.settings))
+    link = Link(KafkaConfig.load(replicat.settings), _PATIENCE_SECONDS)
     try:
         return await asyncio.to_thread(work, link)
     finally:

@@ -3,6 +3,7 @@
 Everything here blocks, and runs on the target's own thread.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,8 +22,9 @@ TURN_SECONDS = 0.25
 
 
 class Link:
-    def __init__(self, config: KafkaConfig) -> None:
+    def __init__(self, config: KafkaConfig, longest_wait_seconds: float = math.inf) -> None:
         self.config = config
+        self._timeout_seconds = min(config.settings.timeout_seconds, longest_wait_seconds)
         self.is_closing = threading.Event()
         self.waiting_for: str | None = None
         self._last_trouble: KafkaError | None = None
@@ -53,7 +55,7 @@ class Link:
 
     def turns(self, doing: str, poll: Callable[[float], object]) -> Iterator[None]:
         """Loop over this until the thing is done. `poll` makes the client report its troubles."""
-        seconds = self.config.settings.timeout_seconds
+        seconds = self._timeout_seconds
         started, self._last_trouble = time.monotonic(), None
         try:
             while not self.is_closing.is_set() and time.monotonic() < started + seconds:

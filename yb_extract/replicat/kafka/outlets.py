@@ -1,7 +1,7 @@
 """Each mapped table's topic, and what may be done to its messages there."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from yb_extract.errors import Code, YbxError
@@ -25,7 +25,7 @@ class Outlet:
     """Made when the layout's first message is due."""
     partition: int = BY_KEY
     takes_partial_rows: bool = False
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     """In the open transaction."""
 
 

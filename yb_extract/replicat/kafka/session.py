@@ -1,7 +1,6 @@
 """One fenced session with the brokers: records in, transactions out. It blocks, so it has its own thread."""
 
 import time
-from collections import Counter
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from yb_extract.replicat.kafka.position import Saved
 from yb_extract.replicat.kafka.sender import Sender
 from yb_extract.replicat.kafka.topics import COMPACTED, Topics
 from yb_extract.replicat.target import Stored
-from yb_extract.trail import Boundary, Change, Position, Record, TableEvent
+from yb_extract.trail import Change, Position, Record, TableEvent
 
 
 class Session:
@@ -49,26 +48,32 @@ class Session:
             for record in records:
                 if isinstance(record, Change):
                     self._row(record)
-                elif isinstance(record, Boundary):
-                    self._form.enter(record if record.op == "begin" else None)
-                else:
+                elif isinstance(record, TableEvent):
                     self._event(record)
+                elif record.op == "begin":
+                    self._form.enter(record)
 
     def _row(self, change: Change) -> None:
         layout = change.layout
-        if not (outlet := self.outlets.find(layout)):
+        outlet = self.outlets.by_name.get((layout.schema, layout.table)) or self.outlets.find(layout)
+        if not outlet:
             return
-        for message in self.outlets.format_for(outlet, layout).messages(change):
+        if (form := outlet.format) is None or form.layout is not layout:
+            form = self.outlets.format_for(outlet, layout)
+        counts = outlet.counts
+        for message in form.messages(change):
             if message.is_partial and not outlet.takes_partial_rows:
                 self.outlets.admit_partial_rows(outlet, layout)
             self._sender.send(outlet.topic, message, outlet.partition)
-            outlet.counts["bytes"] += len(message.value or b"")
-        outlet.counts[change.op] += 1
+            counts["bytes"] += len(message.value or b"")
+        counts[change.op] += 1
 
     def _event(self, event: TableEvent) -> None:
         layout = event.layout
-        if not (outlet := self.outlets.find(layout, is_announced=True)):
+        had_rows = event.op == "layout" and event.state == "live" and bool(layout.changes)
+        if not (outlet := self.outlets.find(layout, is_announced=not had_rows)):
             return
+        outlet.takes_partial_rows = False  # compaction is often turned back on around a reload
         if event.op in ("truncate", "load_begin"):
             message = self.outlets.format_for(outlet, layout).cleared(event)
             for partition in range(self._topics.partition_count(outlet.topic)):
@@ -78,7 +83,7 @@ class Session:
         if event.op == "truncate":
             outlet.counts["truncate"] += 1
             return
-        if event.op == "layout" and event.state == "live" and _changes_key(event, outlet):
+        if had_rows and _changes_key(event, outlet):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
             self.outlets.warn(outlet, "key", why, f"`yb-extract reload` {layout.name} at the Extract")
         if event.op == "load_begin":  # a table that is mapped late has had no layout yet
@@ -96,7 +101,7 @@ class Session:
         value = plain_document(event) | {"topic": outlet.topic, "state": event.state}
         self._sender.send(self._config.schema_topic, Message(encode(key), encode(value)), 0)
 
-    def commit(self, stored: Stored) -> dict[Name, Counter[str]]:
+    def commit(self, stored: Stored) -> dict[Name, dict[str, int]]:
         """Returns what the transaction held."""
         not_live = [(*name, *standing) for name, standing in self.not_live.items()]
         saved = Saved(stored.trail_id, str(stored.position), self._config.message_format, not_live)
@@ -106,7 +111,8 @@ class Session:
         counts = {}
         for name, outlet in self.outlets.by_name.items():
             if outlet and outlet.counts:
-                counts[name], outlet.counts = outlet.counts, Counter()
+                counts[name] = dict(outlet.counts)
+                outlet.counts.clear()
         return counts
 
     def rest(self) -> None:
