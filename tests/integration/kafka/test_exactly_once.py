@@ -1,0 +1,127 @@
+"""Each change once, in order for each key, whatever dies."""
+
+import random
+import time
+from collections import defaultdict
+
+import pytest
+
+from tests.integration.kafka.consumer import table_from
+from tests.integration.kafka.withholding import WithholdingProxy
+from tests.support.trails import table, writing
+from tests.support.waiting import wait_for
+from tests.support.workload import writers
+
+pytestmark = pytest.mark.xdist_group("kafka")
+
+
+def test_the_replicat_and_the_broker_are_killed_at_random(postgres, pg_extract, replicat, broker):
+    def count_up(connection, generator):
+        connection.execute("UPDATE counter SET n = n + 1 WHERE id = %s", [generator.randrange(20)])
+        rows = 3000 if generator.random() < 0.01 else 2
+        connection.execute("INSERT INTO event (pad) SELECT 'x' FROM generate_series(1, %s)", [rows])
+
+    def deliver_some():
+        before = replicat.status().get("position")
+        replicat.wait_until(lambda: replicat.status().get("position") not in (None, before), seconds=120)
+
+    postgres.sql(
+        "CREATE TABLE counter (id int PRIMARY KEY, n int)",
+        "CREATE TABLE event (id serial PRIMARY KEY, pad text)",
+    )
+    pg_extract.register().start()
+    postgres.sql("INSERT INTO counter SELECT generate_series(0, 19), 0")
+    replicat.configure("TOPICOPTIONS PARTITIONS 3\nTARGETTIMEOUT 5 SECONDS").launch()
+    generator = random.Random(8)
+    with writers(postgres, count_up, seed=8, count=1, pause_seconds=0.02):
+        for victim in generator.sample(["replicat"] * 6 + ["broker", "both"], 8):
+            deliver_some()
+            time.sleep(generator.random() * 0.3)
+            if victim != "replicat":
+                broker.kill()
+            if victim != "broker":
+                replicat.kill()
+                replicat.launch()
+            if victim != "replicat":
+                broker.start()
+    pg_extract.stop()
+    pg_extract.catch_up()
+    replicat.stop()
+    replicat.configure().catch_up()
+
+    counts = defaultdict(list)
+    for message in replicat.read("counter"):
+        counts[message.key["id"]].append(message.value["after"]["n"])
+    assert counts == {id: list(range(n + 1)) for id, n in postgres.sql("SELECT id, n FROM counter")}
+    events = replicat.ids("event")
+    assert sorted(events) == [id for (id,) in postgres.sql("SELECT id FROM event ORDER BY id")]
+    assert table_from(replicat.read("counter")) == postgres.rows("counter")
+
+
+def test_a_withheld_acknowledgement_holds_the_position_back(trail, replicat_of, broker):
+    """Field failure 7."""
+    with writing(trail) as scribe:
+        scribe.describe(table(2, "b"))
+        scribe.insert(1, "withhold this")
+        scribe.insert(2, relation_id=2)
+    replicat = replicat_of(trail)
+    with WithholdingProxy(broker.proxy_port, broker.proxied_port, b"withhold this"):
+        url = f"kafka://127.0.0.1:{broker.proxy_port}"
+        replicat.configure(url=url, properties="compression.type=none").launch()
+        replicat.wait_until(lambda: replicat.ids("b", isolation="read_uncommitted"), "b's row")
+        replicat.wait_until(lambda: replicat.status().get("waiting_for"), "the Replicat to say that it waits")
+        assert replicat.ids("t") == replicat.ids("b") == []
+        replicat.kill()
+    replicat.configure().catch_up()
+    assert (replicat.ids("t"), replicat.ids("b")) == ([1], [2])
+    assert replicat.ids("b", isolation="read_uncommitted") == [2, 2]
+
+
+def test_a_second_copy_fences_off_the_first(trail, replicat_of, tmp_path):
+    with writing(trail) as scribe:
+        first = replicat_of(trail).start()
+        first.run("check")  # which must fence off nobody
+        scribe.insert(1)
+        wait_for(lambda: first.ids() == [1])
+        second = replicat_of(trail, home=tmp_path / "another machine").start()
+        scribe.insert(2)
+        assert "YBX-7005" in first.wait_for_exit(3)
+        wait_for(lambda: len(second.ids()) >= 2)
+        second.stop()
+    assert second.ids() == [1, 2]
+
+
+def test_the_position_is_read_up_to_the_true_end_of_its_topic(trail, replicat_of, broker):
+    replicat = replicat_of(trail)
+    topic = f"{replicat.prefix}-position-rep1"
+    with writing(trail) as scribe:
+        scribe.insert(1)
+        replicat.catch_up()
+        stranger = broker.producer(transactional_id=topic)
+        stranger.init_transactions(60)
+        stranger.begin_transaction()
+        stranger.produce(topic, b"1", b'"other"')
+        stranger.flush(30)
+        [*_, saved] = broker.read(topic)
+        replicat.configure("TARGETTIMEOUT 1 SECONDS").launch()
+        replicat.wait_until(lambda: "cannot read the position" in replicat.log)
+        replicat.kill()
+
+        for _ in range(300):
+            stranger.produce(topic, b'"never committed"', b'"position"')
+        stranger.flush(30)
+        stranger.abort_transaction(60)
+        scribe.insert(2)
+    assert f"delivers from {saved.value['position']}" in replicat.configure().catch_up().stderr
+    assert replicat.ids() == [1, 2]
+
+    broker.configure(topic, cleanup_policy="delete")
+    assert "would let that expire" in replicat.run("check", expect=1).stdout
+    assert "would let that expire" in replicat.catch_up(expect=3).stderr
+    broker.delete_messages(topic)
+    broker.configure(topic, cleanup_policy="compact")
+    assert "YBX-5007" in replicat.catch_up(expect=3).stderr
+
+    replicat.run("unregister", "--yes")
+    replicat.catch_up()
+    assert replicat.ids() == [1, 2, 1, 2]
