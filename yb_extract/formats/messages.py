@@ -73,11 +73,9 @@ class TableFormat:
         return Message(self._truncate_key, self._envelope(op, event.position, None, None, None))
 
     def messages(self, change: Change) -> tuple[Message, ...]:
-        before: _Image | None
-        after: _Image | None
-        before, after = change.in_column_order()
+        images: tuple[_Image | None, ...] = change.in_column_order()
         try:
-            for image in (before, after):
+            for image in images:
                 if image:
                     for place, convert in self._converters:
                         if text := image[place]:  # NULL and NOT_SENT are false, and these are never empty
@@ -85,6 +83,7 @@ class TableFormat:
         except (ValueError, IndexError) as error:
             message = f"a value of {self.layout.name} at {change.position} does not fit its type"
             raise YbxError(Code.TRAIL_DAMAGED, message, "read the row with `--format json`") from error
+        before, after = images
         if before:
             return self._with_before(change, before, after)
         return (self._write(change, change.op, None, after or []),)
