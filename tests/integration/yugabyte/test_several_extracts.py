@@ -74,3 +74,20 @@ def test_one_is_killed_recovered_and_unregistered_and_the_others_never_notice(
             assert len(replicat.extract.records("load_begin")) == 1
             assert "WARNING" not in replicat.stop() + replicat.extract.stop()
         unlucky.assert_equal(*TABLES)
+
+
+def test_a_table_moves_to_another_extract(make_double, extract_on, shared_postgres):
+    source = make_double("2026.1")
+    source.sql("CREATE TABLE moving (id int PRIMARY KEY)", "INSERT INTO moving VALUES (1), (2)")
+    with fresh_database(shared_postgres.url) as url, closing(Source(url)) as target:
+        old = Replicat(extract_on(source).register("INITIALLOAD\nTABLE public.moving;"), target)
+        new = Replicat(extract_on(source, "EXT2").register("INITIALLOAD\nTABLE public.t;"), target, "REP2")
+        old.sync()
+        old.extract.start().run("table remove", "public.moving", "--yes")
+        old.extract.stop()
+        old.sync()
+        source.sql("UPDATE moving SET id = 3 WHERE id = 1")
+        new.extract.run("table add", "public.moving")
+        new.configure("ALLOW REPLACEROWS").sync()
+        old.sync()
+        new.assert_equal("moving")
