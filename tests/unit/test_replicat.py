@@ -41,6 +41,11 @@ def test_the_quick_split_reads_what_the_lengths_say(row):
     assert images(change("insert", None, row), len(row)) == (None, row)
 
 
+def test_a_length_that_looks_like_a_marker_is_not_one():
+    row = [b"doc", b"x" * int.from_bytes(b"\1t\0 ")]
+    assert images(change("insert", None, row), 2)[1] == row
+
+
 def one_by_one(rows, steps):
     """The table after the steps, or None at a collision."""
     rows = dict(rows)

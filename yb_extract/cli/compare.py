@@ -51,7 +51,7 @@ def compare(
         wants, replicat = table_pattern(table or "*.*").matches, Replicat.load(home_of(context, home), name)
         extract = comparison.find_extract(replicat)
         results = asyncio.run(comparison.compare(replicat, extract, wants, limit))
-        differing = tuple((result.schema, result.table) for result in results if result.differing_rows)
+        differing = tuple((result.schema, result.table) for result in results if result.needs_reload)
         if repair and differing:
             extract.folder.requests.submit(Reload(differing))
         is_captured = extract.is_running

@@ -11,8 +11,8 @@ from yb_extract.compare.results import TableResult
 from yb_extract.compare.rows import differing_rows
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.group import Group
-from yb_extract.replicat.database.alteration import linked_columns
 from yb_extract.replicat.database.inspection import Pair, read_pairs
+from yb_extract.replicat.database.links import linked_columns
 from yb_extract.replicat.database.monitor import Monitor
 from yb_extract.replicat.database.server import TargetServer
 from yb_extract.replicat.database.store import Store
@@ -102,11 +102,13 @@ class _Comparison:
         stored = None if await self._store.missing_tables() else await self._store.read_position()
         copy = await self._store.read_copy(pair.source.name) if stored else None
         linked = linked_columns(pair.copy, pair.table) if pair.table else {}
-        if not (stored and copy and pair.table):
+        if pair.source.state != TableState.LIVE:
+            result.not_compared = _unsettled(pair.source.state, pair.source.reason)
+        elif copy and (held := next((c for c in (copy, pair.copy) if c.state != TableState.LIVE), None)):
+            result.not_compared = _unsettled(held.state, held.reason)
+            result.needs_reload = held.state == TableState.STALE
+        elif not (stored and copy and pair.table):
             result.not_compared = "it has not been delivered yet"
-        elif pair.copy.state != TableState.LIVE or copy.state != TableState.LIVE:
-            unsettled = copy if copy.state != TableState.LIVE else pair.copy
-            result.not_compared = ": ".join(filter(None, (f"it is {unsettled.state}", unsettled.reason)))
         elif copy.layout.number != layout.number or len(linked) < len(layout.columns):
             result.not_compared = f"the target does not have layout {layout.number}"
         else:
@@ -140,8 +142,13 @@ class _Comparison:
         for sighting in sightings:
             found, result = sighting.differences(), sighting.result
             result.differing_rows += len(found)
+            result.needs_reload |= bool(found)
             result.differences += found[: self._most_listed - len(result.differences)]
             sighting.rows.clear()
+
+
+def _unsettled(state: TableState, reason: str) -> str:
+    return f"it is {state}: {reason}" if reason else f"it is {state}"
 
 
 @asynccontextmanager

@@ -25,6 +25,7 @@ class TableResult(Struct):
     """The first few."""
     not_compared: str = ""
     """Why, if the table could not be judged."""
+    needs_reload: bool = False
 
     @property
     def is_equal(self) -> bool:

@@ -17,7 +17,14 @@ def catalog_layout(entry: CatalogTable) -> Layout:
     names = {column.attnum: column.name for column in entry.columns}
     key = tuple(names[attnum] for attnum in entry.key) if set(entry.key) <= set(names) else ()
     return Layout(
-        *entry.name, 1, columns.from_catalog(entry), key, entry.replica_identity, (), entry.unique_keys
+        *entry.name,
+        1,
+        columns.from_catalog(entry),
+        key,
+        entry.replica_identity,
+        (),
+        entry.unique_keys,
+        entry.partition_bound,
     )
 
 
@@ -35,8 +42,8 @@ def wire_layout(
     named = columns.from_wire(wire.columns, attnums, before, later.columns if later else ())
     earlier = known.layout if known else later
     key = _wire_key(wire, named, earlier, later, dialect)
-    unique_keys = earlier.unique_keys if earlier else ()
-    return Layout(wire.schema, wire.table, 1, named, key, wire.replica_identity, (), unique_keys)
+    unique_keys, bound = (earlier.unique_keys, earlier.partition_bound) if earlier else ((), "")
+    return Layout(wire.schema, wire.table, 1, named, key, wire.replica_identity, (), unique_keys, bound)
 
 
 def _wire_key(

@@ -21,6 +21,9 @@ from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
 
+_FREE_RESTARTS = 5
+_LONGEST_PAUSE_SECONDS = 5
+
 
 class ReplicatProgram:
     def __init__(self, read: Callable[[], Replicat], *, until_caught_up: bool) -> None:
@@ -32,6 +35,7 @@ class ReplicatProgram:
         self._delivery: Delivery | None = None
         self._suspect: Suspect | None = None
         self._is_seeking_gap = False
+        self._idle_restarts = 0
         self.folder = self._replicat.folder
 
     def first_status(self) -> Status:
@@ -41,6 +45,7 @@ class ReplicatProgram:
         return self._replicat.locked()
 
     async def run_session(self, interrupted: asyncio.Event) -> None:
+        await self._pace_restarts()
         try:
             await self._deliver(interrupted)
         except RowProblem as problem:
@@ -49,6 +54,12 @@ class ReplicatProgram:
         if not interrupted.is_set():
             self._require_loads_done()
             log.info("%s has caught up", self._replicat.name)
+
+    async def _pace_restarts(self) -> None:
+        """A few in a row are normal. If a DBA's job keeps changing a table, we must not spin."""
+        is_stuck = self._delivery is not None and not self._delivery.has_made_progress
+        self._idle_restarts = self._idle_restarts + 1 if is_stuck else 0
+        await asyncio.sleep(min(max(0, self._idle_restarts - _FREE_RESTARTS), _LONGEST_PAUSE_SECONDS))
 
     async def _deliver(self, interrupted: asyncio.Event) -> None:
         target = make_target(self._replicat, self._tally, self._memory)

@@ -48,6 +48,7 @@ class CatalogTable(Struct, frozen=True):
     is_published_as_root: bool
     fingerprint: Fingerprint
     unique_keys: tuple[tuple[int, ...], ...] = ()
+    partition_bound: str = ""
 
     @property
     def name(self) -> Name:
@@ -92,6 +93,7 @@ class _Table(Struct, frozen=True):
     key_index: int | None
     has_identity_index: bool
     unique_keys: frozenset[tuple[int, ...]]
+    partition_bound: str
 
 
 class _Member(Struct, frozen=True):
@@ -214,6 +216,7 @@ def _tables(
             last_attnum=table.last_attnum,
             key=table.key,
             unique_keys=tuple(sorted(table.unique_keys - {table.key})),
+            partition_bound=table.partition_bound,
             key_index=table.key_index,
             replica_identity=table.replica_identity,
             has_identity_index=table.has_identity_index,

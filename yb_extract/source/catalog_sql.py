@@ -120,7 +120,8 @@ def details(
                                (x.indkey::int2[])[0:x.indnkeyatts - 1]
                                || CASE WHEN x.indpred IS NOT NULL THEN ARRAY[0::int2] END), '[]')
                     FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
-                   ) AS unique_keys
+                   ) AS unique_keys,
+                   coalesce(pg_get_expr(c.relpartbound, 0), '') AS partition_bound
             FROM wanted JOIN pg_class c ON c.oid = wanted.id
             JOIN pg_namespace n ON n.oid = c.relnamespace
             LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition

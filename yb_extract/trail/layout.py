@@ -56,6 +56,8 @@ class Layout(Struct, frozen=True):
     """How this layout differs from the one before it."""
     unique_keys: tuple[tuple[int, ...], ...] = ()
     """The column numbers of each unique index but the key's; 0 stands for an expression or a condition."""
+    partition_bound: str = ""
+    """As in CREATE TABLE: FOR VALUES… or DEFAULT."""
 
     @property
     def name(self) -> str:

@@ -89,3 +89,19 @@ def test_a_replicat_that_starts_behind_a_purge_waits_for_a_reload(pg_replicat):
     extract.run("reload", "public.t")
     replicat.sync()
     replicat.assert_equal("t")
+
+
+def test_a_reload_moves_rows_out_of_each_others_way(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE TYPE kind AS ENUM ('a', 'b'); CREATE DOMAIN sort AS kind",
+        "CREATE TABLE t (id sort PRIMARY KEY, r int4range, EXCLUDE USING gist (r WITH &&))",
+    )
+    source.sql("INSERT INTO t VALUES ('a', '[1,2)'), ('b', '[2,3)')")
+    target.sql("INSERT INTO t VALUES ('a', '[2,3)'), ('b', '[1,2)')")
+    replicat.extract.register(LOADED)
+    replicat.configure("ALLOW REPLACEROWS").sync()
+    source.sql("UPDATE t SET r = '[5,6)' WHERE id::text = 'a'")
+    replicat.sync()
+
+    replicat.assert_equal("t")

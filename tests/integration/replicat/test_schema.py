@@ -146,6 +146,9 @@ def test_a_table_that_cannot_take_the_rows_stops_with_the_way_out(pg_replicat):
     target.sql("DROP TABLE a")
     source.sql("INSERT INTO a VALUES (2, 'ok')")
     assert "its target table was dropped" in replicat.sync().stderr
+    assert replicat.report("compare", "--repair", expect=1)["queued"] == ["public.a"]
+    replicat.sync()
+    replicat.assert_equal("a")
 
 
 def test_schema_diff_gives_the_sql_that_mends_each_difference(replicat):
@@ -165,3 +168,72 @@ def test_schema_diff_gives_the_sql_that_mends_each_difference(replicat):
     }
     target.sql(replicat.run("schema diff", expect=1).stdout)
     assert replicat.report("schema diff") == {"ok": True, "tables": []}
+
+
+def test_partitions_and_heirs_follow_through_their_roots(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE TABLE ev (id int PRIMARY KEY, a text, n int) PARTITION BY RANGE (id)",
+        "CREATE TABLE ev1 PARTITION OF ev FOR VALUES FROM (0) TO (10)",
+        "CREATE TABLE p (id int PRIMARY KEY, a text); CREATE TABLE c (PRIMARY KEY (id)) INHERITS (p)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure("ALLOW DROPCOLUMN")
+    for statements in (
+        "CREATE TABLE ev2 PARTITION OF ev DEFAULT; INSERT INTO ev VALUES (1, 'x', 1), (11, 'y', 2)",
+        "INSERT INTO c VALUES (1); ALTER TABLE p ADD x int DEFAULT 3; INSERT INTO p VALUES (2)",
+        "ALTER TABLE ev ADD b int DEFAULT 7; INSERT INTO ev VALUES (2, 'z', 3, 8), (12, 'z', 4, 9)",
+        "ALTER TABLE ev RENAME a TO z; ALTER TABLE p RENAME a TO z; INSERT INTO c VALUES (3, 'c')",
+        "ALTER TABLE ev DROP b, ALTER n TYPE bigint; UPDATE ev SET id = 13 WHERE id = 1",
+        "ALTER TABLE ev DROP CONSTRAINT ev_pkey, ADD PRIMARY KEY (id, n); INSERT INTO ev VALUES (2, 'w', 5)",
+    ):
+        source.sql(statements)
+        replicat.sync()
+        replicat.assert_equal("ev", "p", "c")
+    assert target.value("SELECT count(*) FROM pg_inherits WHERE inhparent = 'ev'::regclass") == 2
+    replicat.run("schema diff")
+
+
+def test_what_only_the_target_has_is_not_touched_unasked(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, code text NOT NULL UNIQUE, price numeric(8, 2), w varchar(9))",
+        "INSERT INTO t VALUES (1, 'a', 1, 'one'), (2, 'b', 2, 'two')",
+        "CREATE TABLE u (id int PRIMARY KEY)",
+    )
+    target.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, code text, price numeric(9, 2), w varchar(9) NOT NULL,"
+        " note text)"
+    )
+    replicat.extract.register(LOADED)
+    assert "column price is numeric(9,2), and numeric(8,2) at the source" in replicat.sync().stderr
+    target.sql("UPDATE t SET note = 'mine'")
+
+    source.sql("ALTER TABLE t REPLICA IDENTITY USING INDEX t_code_key", "UPDATE t SET price = 3")
+    replicat.sync()
+    rules = "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = 't'::regclass"
+    rules += " AND contype <> 'n'"
+    assert sorted(target.sql(rules)) == [("PRIMARY KEY (id)",), ("UNIQUE (code)",)]
+
+    source.sql(
+        "ALTER TABLE t ALTER w TYPE varchar(9)[] USING ARRAY[w]",
+        "UPDATE t SET id = id + 10",
+        "UPDATE t SET id = 13 - id",
+    )
+    replicat.sync()
+    assert target.sql("SELECT id, w, note FROM t ORDER BY code") == [
+        (2, ["one"], "mine"),
+        (1, ["two"], "mine"),
+    ]
+    assert target.value(
+        "SELECT attnotnull FROM pg_attribute WHERE attrelid = 't'::regclass AND attname = 'w'"
+    )
+
+    source.sql("ALTER TABLE t ADD note text")
+    assert "has one of that name with other values" in replicat.sync(expect=3).stderr
+    target.sql("ALTER TABLE t RENAME note TO my_note")
+    source.sql("ALTER TABLE u RENAME TO v")
+    replicat.sync()
+    target.sql("DROP TABLE u; CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)")
+    source.sql("CREATE TABLE u (id int PRIMARY KEY)")
+    assert "would replace rows that public.u held" in replicat.sync(expect=3).stderr

@@ -25,11 +25,16 @@ from yb_extract.replicat.target import Memory
 from yb_extract.service.daemon import Restart
 from yb_extract.source.connection import Connection
 from yb_extract.trail import Change
+from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Name
 
 log = logging.getLogger(__name__)
 
 _WARY_SECONDS = 600
+_COLLISION_REMARKS = {
+    "counted": "collisions resolved",
+    "unresolved": "partial updates that found no row, which only a reload can bring back",
+}
 Groups = list[tuple[Name, list[Change]]]
 Destinations = Mapping[Name, Destination]
 
@@ -45,8 +50,7 @@ class Applier:
         self._memory = memory
         self._running: asyncio.Task[None] | None = None
         self._in_transaction = False
-        self._collisions: Counter[Name] = Counter()
-        self._discarded: Counter[Name] = Counter()
+        self._remarks: Counter[tuple[Name, str]] = Counter()
         self._discard_lines: list[bytes] = []
 
     async def begin(self) -> None:
@@ -93,13 +97,9 @@ class Applier:
             return False
         await self._connection.query("COMMIT")
         self._in_transaction = False
-        for counts, what in (
-            (self._collisions, "collisions were resolved"),
-            (self._discarded, "rows were discarded"),
-        ):
-            for name, count in counts.items():
-                log.warning("%s.%s: %d %s", *name, count, what)
-            counts.clear()
+        for (name, what), count in self._remarks.items():
+            log.warning("%s: %s: %d", display_name(*name), what, count)
+        self._remarks.clear()
         return True
 
     def _grow_wary(self) -> Restart:
@@ -149,7 +149,7 @@ class Applier:
         if not self._replicat.settings.discards(failure.sqlstate):
             raise failure.as_problem(change, destination)
         self._discard_lines.append(discards.discard_line(change, failure.sqlstate, failure.cause))
-        self._discarded[destination.source] += 1
+        self._remarks[destination.source, "rows discarded"] += 1
         self._tally.add(destination.source, "discard")
 
     async def _write_discards(self) -> None:
@@ -180,8 +180,8 @@ class Applier:
             if difference and statement.tolerance == "none":
                 raise Miscount(statement.expected)
         for statement, difference in results:
-            if difference and statement.tolerance == "counted":
-                self._collisions[statement.source] += difference
+            if difference and (remark := _COLLISION_REMARKS.get(statement.tolerance)):
+                self._remarks[statement.source, remark] += difference
                 self._tally.add(statement.source, "collision", difference)
 
 

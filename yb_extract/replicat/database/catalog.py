@@ -22,6 +22,8 @@ class TargetColumn(Struct, frozen=True):
     has_default: bool
     is_generated: bool
     is_always_identity: bool
+    is_inherited: bool
+    is_domain: bool
 
 
 class UniqueIndex(Struct, frozen=True):
@@ -37,6 +39,12 @@ class TargetTable(Struct, frozen=True):
     oid: int
     name: Name
     is_partitioned: bool
+    is_partition: bool
+    root: Name
+    """The table that it inherits from in the end, or itself."""
+    root_key: str | None
+    """The name of that one's primary key, if this is a partition."""
+    has_relatives: bool
     is_writable: bool
     is_owned: bool
     columns: tuple[TargetColumn, ...]
@@ -59,6 +67,18 @@ class TargetTable(Struct, frozen=True):
     def own_rows(self) -> str:
         """As UPDATE and DELETE must name it, to leave tables that inherit from it alone."""
         return self.sql_name if self.is_partitioned else f"ONLY {self.sql_name}"
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [sql.name(column.name) for column in self.columns if not column.is_generated]
+
+    def insert_into(self, names: Iterable[str]) -> str:
+        return f"INSERT INTO {self.sql_name} ({', '.join(names)}) OVERRIDING SYSTEM VALUE"
+
+    def alter(self, column: TargetColumn | None = None) -> str:
+        """The start of a statement that changes this column, or adds one."""
+        is_the_roots = column.is_inherited if column else self.is_partition
+        return f"ALTER TABLE {sql.name(*(self.root if is_the_roots else self.name))}"
 
     def index_for(self, key: Iterable[int]) -> UniqueIndex | None:
         """One that lets at most one row have each value of the key."""
@@ -100,6 +120,10 @@ async def read_tables(
         f"""
         SELECT c.oid::bigint, json_build_array(wanted.schema, wanted.name) AS name, {_DIGEST} AS digest,
             c.relkind = 'p' AS is_partitioned, pg_has_role(c.relowner, 'USAGE') AS is_owned,
+            c.relispartition AS is_partition, root.name AS root,
+            (SELECT min(conname::text) FROM pg_constraint
+             WHERE c.relispartition AND conrelid = root.oid AND contype = 'p') AS root_key,
+            root.oid <> c.oid OR c.relhassubclass AS has_relatives,
             has_schema_privilege(n.oid, 'USAGE') AND (
                 SELECT bool_and(has_table_privilege(c.oid, needed))
                 FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS needed) AS is_writable,
@@ -109,7 +133,8 @@ async def read_tables(
                 SELECT a.attnum, a.attname AS name, format_type(a.atttypid, a.atttypmod) AS type_name,
                        format_type(base.oid, -1) AS base_type, a.attnotnull AS not_null,
                        a.atthasdef OR a.attidentity <> '' AS has_default, {generated} AS is_generated,
-                       a.attidentity = 'a' AS is_always_identity,
+                       a.attidentity = 'a' AS is_always_identity, a.attinhcount > 0 AS is_inherited,
+                       base.oid <> a.atttypid AS is_domain,
                        coalesce((SELECT min(s.nspname::text) FROM pg_operator o
                                  JOIN pg_namespace s ON s.oid = o.oprnamespace
                                  WHERE (o.oprname, o.oprleft, o.oprright) = ('=', base.oid, base.oid)
@@ -133,6 +158,14 @@ async def read_tables(
             AS wanted(schema, name)
         JOIN pg_namespace n ON n.nspname = wanted.schema::name
         JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name::name
+        CROSS JOIN LATERAL (
+            WITH RECURSIVE line(oid, depth) AS (
+                SELECT c.oid, 0 UNION ALL
+                SELECT inhparent, depth + 1 FROM line
+                JOIN pg_inherits ON inhrelid = line.oid AND inhseqno = 1)
+            SELECT r.oid, json_build_array(s.nspname, r.relname) AS name
+            FROM line JOIN pg_class r ON r.oid = line.oid JOIN pg_namespace s ON s.oid = r.relnamespace
+            ORDER BY depth DESC LIMIT 1) AS root
         WHERE c.relkind IN ('r', 'p')""",
         TargetTable,
     )

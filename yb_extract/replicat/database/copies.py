@@ -40,6 +40,10 @@ class Copy(Struct):
     staging: str = ""
     """The table that gathers a load, while the target keeps its old rows."""
     drops_indexes: bool = False
+    owes_key: bool = False
+    owes_not_null: tuple[int, ...] = ()
+    """Both wait for a commit, because YugabyteDB's DDL does not see what is uncommitted."""
+    partition_of: tuple[Name, ...] = ()
 
     @property
     def source(self) -> Name:
@@ -75,6 +79,7 @@ class Copy(Struct):
 
     def forget_target(self) -> None:
         self.table_oid, self.links, self.kept, self.applied_key = 0, [], {}, ()
+        self.owes_key, self.owes_not_null = False, ()
         self.is_loaded, self.has_foreign_rows, self.is_behind = False, False, True
 
     def reroute(self, target: Name | None) -> None:

@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.params.mapping import Route
-from yb_extract.replicat.database.alteration import linked_columns
 from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
 from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database.links import linked_columns
 from yb_extract.source import sql
 from yb_extract.trail import Layout
 from yb_extract.trail.layout import display_name
@@ -38,7 +38,8 @@ class Field:
         return f"{text}::{self.column.base_type}"
 
     def equals(self, text: str) -> str:
-        return f"t.{self.name} OPERATOR({sql.name(self.column.operator_schema)}.=) {self.cast(text)}"
+        own = self.cast(f"t.{self.name}") if self.column.is_domain else f"t.{self.name}"
+        return f"{own} OPERATOR({sql.name(self.column.operator_schema)}.=) {self.cast(text)}"
 
 
 @dataclass

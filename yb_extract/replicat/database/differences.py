@@ -5,9 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from yb_extract.replicat.database.alteration import linked_columns, type_of
+from yb_extract.replicat.database.alteration import Retype
 from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
 from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database.links import linked_columns, type_of
 from yb_extract.source import sql
 from yb_extract.trail.layout import display_name
 
@@ -22,7 +23,12 @@ class Difference(Struct, frozen=True):
 
 def differences(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> list[Difference]:
     linked = linked_columns(copy, table)
-    return [*_of_columns(copy, table, linked), *of_indexes(copy, table, key), *_missing_indexes(copy, table)]
+    return [
+        *_of_columns(copy, table, linked),
+        *of_types(copy, table),
+        *of_indexes(copy, table, key),
+        *_missing_indexes(copy, table),
+    ]
 
 
 def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn]) -> Iterator[Difference]:
@@ -33,17 +39,10 @@ def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn])
             yield Difference(
                 "column",
                 f"column {shown} is missing",
-                f"{alter} ADD {sql.name(column.name)} {type_of(column)}",
+                f"{table.alter()} ADD {sql.name(column.name)} {type_of(column)}",
             )
             continue
         name = sql.name(there.name)
-        if column.type_name and there.type_name != column.type_name:
-            message = f"column {shown} is {there.type_name}, and {column.type_name} at the source"
-            yield Difference(
-                "type",
-                message,
-                f"{alter} ALTER {name} TYPE {column.type_name} USING {name}::text::{column.type_name}",
-            )
         if there.not_null and not column.not_null and column.name not in copy.layout.key:
             message = f"column {shown} is NOT NULL, and may be NULL at the source"
             yield Difference("not_null", message, f"{alter} ALTER {name} DROP NOT NULL")
@@ -58,6 +57,20 @@ def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn])
                 yield Difference(
                     "extra_column", f"column {shown} {why}, and is not written", f"{alter} DROP {name}"
                 )
+
+
+def of_types(copy: Copy, table: TargetTable, but: tuple[str, ...] = ()) -> Iterator[Difference]:
+    linked = linked_columns(copy, table)
+    for column in copy.layout.columns:
+        there = linked.get(column.name)
+        if there and column.type_name and there.type_name not in (column.type_name, *but):
+            name = sql.name(there.name)
+            yield Difference(
+                "type",
+                f"column {display_name(column.name)} is {there.type_name}, "
+                f"and {column.type_name} at the source",
+                Retype(f"{table.alter(there)} ALTER {name}", name, there, column.type_name).by_cast,
+            )
 
 
 def _source_unique_keys(copy: Copy, table: TargetTable) -> list[frozenset[int]]:

@@ -3,16 +3,22 @@
 Each step is worked out from the stored state, so a crash at any point only leaves it for the next session.
 """
 
-from yb_extract.replicat.database import staging
-from yb_extract.replicat.database.alteration import linked_columns
+import logging
+
+from yb_extract.replicat.database import alteration, staging
+from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.copies import Copy
 from yb_extract.replicat.database.destination import key_names
 from yb_extract.replicat.database.indexes import IndexShelf
+from yb_extract.replicat.database.links import linked_columns
+from yb_extract.replicat.database.server import Unalterable
 from yb_extract.replicat.database.shaper import Shaper
 from yb_extract.replicat.group import Replicat
 from yb_extract.source import sql
 from yb_extract.source.connection import Connection
 from yb_extract.trail.state import TableState
+
+log = logging.getLogger(__name__)
 
 
 async def tidy(
@@ -27,21 +33,36 @@ async def tidy(
         table, route = copy.target and shaper.tables.get(copy.target), replicat.routes.route(copy.source)
         if not (table and route):
             continue
-        drops_columns = (
-            copy.kept and copy.state == TableState.LIVE and "DROPCOLUMN" in replicat.settings.allowed
-        )
-        if copy.drops_indexes or drops_columns or table.name in rebuilt:
-            changed.append(copy)
+        is_live = copy.state == TableState.LIVE
+        drops_columns = is_live and copy.kept and "DROPCOLUMN" in replicat.settings.allowed
+        owes_rules = not copy.is_behind and (copy.owes_key or (is_live and copy.owes_not_null))
         if copy.drops_indexes:
             linked = linked_columns(copy, table)
-            index = table.index_for(
-                linked[name].attnum for name in key_names(copy.layout, route) if name in linked
-            )
-            await shelf.set_aside(table, index.name if index else "")
-            copy.drops_indexes = False
+            key = [linked[name].attnum for name in key_names(copy.layout, route) if name in linked]
+            await shelf.set_aside(table, index.name if (index := table.index_for(key)) else "")
         if drops_columns:
-            kept = (column.name for column in table.columns if column.attnum in copy.kept)
-            await shaper.run([f"ALTER TABLE {table.sql_name} DROP {sql.name(name)}" for name in kept], table)
+            kept = (column for column in table.columns if column.attnum in copy.kept)
+            await shaper.run([f"{table.alter(c)} DROP IF EXISTS {sql.name(c.name)}" for c in kept], table)
             copy.kept = {}
-    await shaper.read([copy.target for copy in changed if copy.target])
+        if owes_rules:
+            await _add_rules(copy, table, shaper)
+        if copy.drops_indexes or drops_columns or owes_rules or table.name in rebuilt:
+            copy.drops_indexes = False
+            changed.append(copy)
+            await shaper.reread(table)
     return changed
+
+
+async def _add_rules(copy: Copy, table: TargetTable, shaper: Shaper) -> None:
+    """The rows are right without them, so one that the server refuses is reported and no more."""
+    statements = [statement] if copy.owes_key and (statement := alteration.add_key(copy, table)) else []
+    copy.owes_key = False
+    if copy.state == TableState.LIVE:
+        columns = [column for column in table.columns if column.attnum in copy.owes_not_null]
+        statements += [f"ALTER TABLE {table.sql_name} ALTER {sql.name(c.name)} SET NOT NULL" for c in columns]
+        copy.owes_not_null = ()
+    for statement in statements:
+        try:
+            await shaper.run([statement], table)
+        except Unalterable as error:
+            log.warning("%s", error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from yb_extract.errors import Code, YbxError
 from yb_extract.errors.findings import Finding, error, warning
 from yb_extract.params.mapping import Route
-from yb_extract.replicat.database import alteration, catalog, shaper, staging
+from yb_extract.replicat.database import alteration, catalog, links, shaper, staging
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.copies import Copy
 from yb_extract.replicat.database.destination import key_names
@@ -36,7 +36,7 @@ class Pair:
     def differences(self) -> list[Difference]:
         layout = self.copy.layout
         if self.table is None:
-            creation = alteration.create_table(self.route.target, layout, layout.key)
+            creation = alteration.create_table(self.route.target, layout)
             return [Difference("table", "the table is missing", creation)]
         return differences(self.copy, self.table, self.route.key_columns or layout.key)
 
@@ -54,7 +54,7 @@ async def read_pairs(replicat: Replicat, server: TargetServer, tables: list[Tabl
         if copy.target != route.target:
             copy.reroute(route.target)
         if table and copy.table_oid not in (0, table.oid):
-            alteration.renumber(copy, table)
+            links.renumber(copy, table)
         copy.follow(source.layout)
         pairs.append(Pair(source, route, copy, table))
     return sorted(pairs, key=lambda pair: pair.source.name)
@@ -111,7 +111,7 @@ async def _require_deliverable(
     copy, table, target, connection = pair.copy, pair.table, pair.route.target, server.connection
     key_names(copy.layout, pair.route)
     if table is None:
-        if missing := await catalog.missing_types(connection, map(alteration.type_of, copy.layout.columns)):
+        if missing := await catalog.missing_types(connection, map(links.type_of, copy.layout.columns)):
             raise shaper.missing_type(target, missing)
         has_schema = await catalog.has_schema(connection, target[0])
         kind, name = ("schema", target[0]) if has_schema else ("database", server.database)

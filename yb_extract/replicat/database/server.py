@@ -98,12 +98,9 @@ async def alter(connection: Connection, statement: str, table: str) -> None:
         raise Unalterable(
             Code.TARGET_TABLE_UNSUITABLE,
             f"{table} cannot follow its source: {error.primary} ({error.sqlstate})",
-            f"remove that obstacle, or run this yourself: {statement}",
-            is_about_rows=is_about_a_row(error),
+            f"remove that obstacle, and start again or run this yourself: {statement}",
         ) from None
 
 
 class Unalterable(YbxError):
-    def __init__(self, code: Code, message: str, fix: str, *, is_about_rows: bool) -> None:
-        super().__init__(code, message, fix)
-        self.is_about_rows = is_about_rows
+    pass

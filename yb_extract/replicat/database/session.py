@@ -58,7 +58,9 @@ class DatabaseTarget:
         await store.claim(memory)
         self._applier = Applier(replicat, connection, store, self._tally, memory)
         self._shelf = IndexShelf(connection, store)
-        self._shaper = Shaper(server, self._shelf)
+        self._shaper = Shaper(
+            server, self._shelf, may_replace_rows="REPLACEROWS" in replicat.settings.allowed
+        )
         self._tables = Tables(replicat, server, self._applier, self._shaper, await store.read_copies())
         self._is_open = True
         await self._tables.take_stock()
@@ -109,7 +111,10 @@ class DatabaseTarget:
         tables, store = self._tables, self._store
         if tables.changed:
             statements.append(store.write_copies(tables.copies[name] for name in tables.changed))
-        written = [tables.destinations[name].table for name in self._touched if name in tables.destinations]
+        written = [
+            self._shaper.tables[tables.destinations[name].table.name]
+            for name in self._touched & tables.destinations.keys()
+        ]
         unchanged = (catalog.count_unchanged(written), len(written)) if written else None
         if not await self._applier.commit(statements, unchanged):
             raise self._reread()
@@ -120,10 +125,9 @@ class DatabaseTarget:
         tables = self._tables
         copies = list(tables.copies.values())
         changed = await housekeeping.tidy(self._replicat, self._connection, self._shaper, self._shelf, copies)
-        for copy in changed:
-            tables.changed.add(copy.source)
-            if (destination := tables.destinations.get(copy.source)) and copy.target and not copy.staging:
-                destination.table = self._shaper.tables[copy.target]
+        tables.changed.update(copy.source for copy in changed)
+        for destination in tables.destinations.values():
+            destination.table = self._shaper.tables[destination.table.name]
         if changed:
             await self._commit([])
         return {copy.source for copy in changed}

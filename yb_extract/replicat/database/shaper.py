@@ -3,14 +3,15 @@
 import logging
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.replicat.database import alteration, catalog
+from yb_extract.replicat.database import alteration, catalog, links
+from yb_extract.replicat.database.alteration import Adoption, Retype
 from yb_extract.replicat.database.catalog import TargetTable
-from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database.copies import Copy, Link
 from yb_extract.replicat.database.indexes import IndexShelf
 from yb_extract.replicat.database.server import TargetServer, Unalterable, alter
 from yb_extract.source import sql
 from yb_extract.trail.layout import display_name
-from yb_extract.trail.state import Name
+from yb_extract.trail.state import Name, TableState
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ def obstacle(server: TargetServer, copy: Copy, table: TargetTable) -> YbxError |
             f"{server.role} may not set session_replication_role"
         )
         return YbxError(Code.PRIVILEGE_MISSING, message, server.grant_to_silence_triggers)
-    if lost := alteration.lost_columns(copy, table):
+    if lost := links.lost_columns(copy, table):
         names = ", ".join(display_name(column.name) for column in lost)
-        additions = ", ".join(f"ADD {sql.name(column.name)} {alteration.type_of(column)}" for column in lost)
+        additions = ", ".join(f"ADD {sql.name(column.name)} {links.type_of(column)}" for column in lost)
         return YbxError(
             Code.TARGET_TABLE_UNSUITABLE,
             f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}",
@@ -46,7 +47,8 @@ def missing_type(table: Name, names: list[str]) -> YbxError:
 
 
 class Shaper:
-    def __init__(self, server: TargetServer, shelf: IndexShelf) -> None:
+    def __init__(self, server: TargetServer, shelf: IndexShelf, *, may_replace_rows: bool) -> None:
+        self._may_replace_rows = may_replace_rows
         self._server = server
         self._connection = server.connection
         self._shelf = shelf
@@ -57,31 +59,38 @@ class Shaper:
             self.tables.pop(name, None)
         self.tables |= await catalog.read_tables(self._connection, self._server.dialect, names)
 
-    async def find_or_create(self, copy: Copy, target: Name) -> TargetTable:
+    async def find_or_create(self, copy: Copy, target: Name, parents: list[Name]) -> TargetTable:
+        """`parents` are the targets of the tables that the source is a partition of."""
         await self.read([target])
         if target not in self.tables:
-            await self._create(copy, target)
+            await self._create(copy, target, parents)
         table = self.tables[target]
-        if not copy.table_oid:
-            copy.table_oid = table.oid
-            if table.is_writable:
+        if copy.table_oid != table.oid:
+            # One that was swapped in while we were writing is taken for a restore.
+            if table.is_writable and not (copy.table_oid and copy.is_written):
                 copy.has_foreign_rows = await catalog.has_rows(self._connection, table)
-        elif copy.table_oid != table.oid:
-            alteration.renumber(copy, table)
+            links.renumber(copy, table)
         return table
 
-    async def _create(self, copy: Copy, target: Name) -> None:
+    async def _create(self, copy: Copy, target: Name, parents: list[Name]) -> None:
         copy.forget_target()
-        await self._require_types(target, [alteration.type_of(column) for column in copy.layout.columns])
+        found = await catalog.read_tables(self._connection, self._server.dialect, parents)
+        parent = next((name for name in parents if name in found and found[name].is_partitioned), None)
+        if parent and (parent != parents[0] or not copy.layout.partition_bound):
+            message = f"{display_name(*parent)} is partitioned, and has no place for {copy.layout.name}"
+            raise YbxError(
+                Code.TARGET_TABLE_UNSUITABLE, message, f"create the partition {display_name(*target)}"
+            )
+        await self._require_types(target, [links.type_of(column) for column in copy.layout.columns])
         if not await catalog.has_schema(self._connection, target[0]):
             await alter(self._connection, f"CREATE SCHEMA {sql.name(target[0])}", display_name(*target))
         await alter(
-            self._connection,
-            alteration.create_table(target, copy.layout, copy.layout.key),
-            display_name(*target),
+            self._connection, alteration.create_table(target, copy.layout, parent), display_name(*target)
         )
         log.info("created %s", display_name(*target))
         await self.read([target])
+        # A partition has its parent's columns, and the parent may have yet to follow its source.
+        copy.links = [Link(name) for name in copy.layout.column_names] if parent else []
 
     async def _require_types(self, target: Name, type_names: list[str]) -> None:
         if type_names and (missing := await catalog.missing_types(self._connection, type_names)):
@@ -91,36 +100,60 @@ class Shaper:
         if problem := obstacle(self._server, copy, table):
             raise problem
 
-    async def follow(self, copy: Copy, table: TargetTable, *, replaces_rows: bool = False) -> list[str]:
-        """When the rows are about to be replaced, returns what must wait until they are."""
+    async def follow(self, copy: Copy, table: TargetTable) -> None:
         self.require_fit(copy, table)
         plan = alteration.plan(copy, table)
-        if plan.statements:
-            await self._require_types(table.name, plan.new_types)
+        await self._require_types(table.name, plan.new_types)
+        if plan.columns or plan.retypes:
             await self._shelf.bring_back(table.name.__eq__)  # their definitions name the columns as they are
             await self.run(plan.columns, table)
-            await (
-                self._retype_anyhow(plan.retypes, table) if replaces_rows else self.run(plan.retypes, table)
-            )
-            await self.run([] if replaces_rows else [*plan.old_rows, *plan.key], table)
-            await self.read([table.name])
-        alteration.settle(copy, self.tables[table.name])
-        return plan.key if replaces_rows else []
+            for retype in plan.retypes:
+                await self._retype(copy, table, retype)
+            await self.reread(table)
+        for adoption in plan.adoptions:
+            await self._adopt(copy, table, adoption)
+        copy.owes_key |= plan.changes_key
+        links.settle(copy, self.tables[table.name])
+
+    async def reread(self, table: TargetTable) -> None:
+        """DDL on a table changes those that inherit from it too."""
+        family = [
+            name for name, known in self.tables.items() if table.has_relatives and known.root == table.root
+        ]
+        await self.read(family or [table.name])
 
     async def run(self, statements: list[str], table: TargetTable) -> None:
         for statement in statements:
             await alter(self._connection, statement, table.display_name)
             log.info("%s", statement)
 
-    async def _retype_anyhow(self, statements: list[str], table: TargetTable) -> None:
-        """The source may have converted the values in a way that no cast can; then the old rows go first."""
-        for statement in statements:
-            await self._connection.query("SAVEPOINT retype")
-            try:
-                await self.run([statement], table)
-            except Unalterable as error:
-                if not error.is_about_rows:
-                    raise
-                await self._connection.query(f"ROLLBACK TO retype; DELETE FROM {table.own_rows}")
-                await self.run([statement], table)
-            await self._connection.query("RELEASE retype")
+    async def _adopt(self, copy: Copy, table: TargetTable, adoption: Adoption) -> None:
+        if not self._may_replace_rows and await self._connection.query(adoption.other_values):
+            raise YbxError(
+                Code.NOT_ALLOWED,
+                f"{copy.layout.name} has gained the column {display_name(adoption.column.name)}, "
+                f"and {table.display_name} has one of that name with other values",
+                "rename or empty the target's column, or add ALLOW REPLACEROWS",
+            )
+        await alter(self._connection, adoption.fill, table.display_name)
+
+    async def _retype(self, copy: Copy, table: TargetTable, retype: Retype) -> None:
+        """The source may have converted its values in a way that no cast can. A load then replaces them."""
+        if copy.state != TableState.LOADING:
+            await self.run([retype.by_cast], table)
+        elif await self._succeeds([retype.by_cast], table):
+            return
+        elif await self._succeeds(retype.by_emptying, table):
+            copy.owes_not_null += (retype.was.attnum,) * retype.was.not_null
+        else:  # a key
+            await self.run([f"DELETE FROM {table.own_rows}", retype.by_cast], table)
+
+    async def _succeeds(self, statements: list[str], table: TargetTable) -> bool:
+        await self._connection.query("SAVEPOINT retype")
+        try:
+            await self.run(statements, table)
+        except Unalterable:
+            await self._connection.query("ROLLBACK TO retype; RELEASE retype")
+            return False
+        await self._connection.query("RELEASE retype")
+        return True

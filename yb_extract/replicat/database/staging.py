@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.destination import Destination, Field, Mode
-from yb_extract.replicat.database.statements import join_methods
+from yb_extract.replicat.database.statements import join_methods, replace_rows
 from yb_extract.source import sql
 from yb_extract.source.connection import Connection
 from yb_extract.source.faults import ServerError
 from yb_extract.source.heartbeat import SCHEMA
 from yb_extract.trail import Column, Layout, Position
 
-_DUPLICATE = "23505"
+_IN_EACH_OTHERS_WAY = ("23505", "23P01")
 
 
 def name_for(replicat: str, load_begin: Position) -> str:
@@ -58,48 +58,41 @@ def destination_of(layout: Layout, table: TargetTable) -> Destination:
 async def merge(connection: Connection, name: str, layout: Layout, destination: Destination) -> None:
     """Rows that are right already stay untouched, and so do the columns that only the target has."""
     table, staged = destination.table, f"{sql.name(SCHEMA, name)} s"
-    values = {
-        field.name: field.cast(f"s.{_name(layout.columns[field.place])}") for field in destination.fields
-    }
-    insert = f"INSERT INTO {table.sql_name} ({', '.join(values)}) OVERRIDING SYSTEM VALUE"
-    insert += f" SELECT {', '.join(values.values())} FROM {staged}"
+    values = {f.name: f.cast(f"s.{_name(layout.columns[f.place])}") for f in destination.fields}
+    insert = f"{table.insert_into(values)} SELECT {', '.join(values.values())} FROM {staged}"
     await connection.query(f"ANALYZE {sql.name(SCHEMA, name)}; {join_methods(scans=True)}")
-    key = destination.key
-    if (
-        key
-        and destination.is_key_unique
-        and {layout.columns[field.place].name for field in key} == set(layout.key)
-    ):
-        match = " AND ".join(field.equals(f"s.{_name(layout.columns[field.place])}") for field in key)
-        theirs = ", ".join(f"t.{name}" for name in values)
-        is_same = f"ROW({theirs})::text = ROW({', '.join(values.values())})::text"
-        await connection.query(
-            f"DELETE FROM {table.own_rows} t WHERE NOT EXISTS (SELECT FROM {staged} WHERE {match})"
-        )
-        updatable = [field.name for field in destination.fields if not field.column.is_always_identity]
-        assignments = ", ".join(f"{name} = {values[name]}" for name in updatable)
-        differing = f"{staged} WHERE {match} AND NOT {is_same}"
-        is_updated = bool(updatable) and await _passes(
-            connection, f"UPDATE {table.own_rows} t SET {assignments} FROM {differing}"
-        )
-        if not is_updated or len(updatable) < len(values):
-            await connection.query(f"DELETE FROM {table.own_rows} t USING {differing}")
+    key = {layout.columns[field.place].name for field in destination.key}
+    if key and key == set(layout.key) and destination.is_key_unique:
+        match = " AND ".join(f.equals(f"s.{_name(layout.columns[f.place])}") for f in destination.key)
+        is_gone = f"NOT EXISTS (SELECT FROM {staged} WHERE {match})"
+        await connection.query(f"DELETE FROM {table.own_rows} t WHERE {is_gone}")
+        theirs, ours = ", ".join(f"t.{name}" for name in values), ", ".join(values.values())
+        differing = f"{staged} WHERE {match} AND ROW({theirs})::text <> ROW({ours})::text"
+        await _correct(connection, destination, values, differing)
         await connection.query(f"{insert} WHERE NOT EXISTS (SELECT FROM {table.own_rows} t WHERE {match})")
     else:
         await connection.query(f"DELETE FROM {table.own_rows}; {insert}")
     await connection.query(join_methods(scans=False))
 
 
-async def _passes(connection: Connection, update: str) -> bool:
-    """False if two rows swap the values of a unique column, which one UPDATE cannot do."""
-    try:
-        await connection.query(f"SAVEPOINT merge; {update}; RELEASE merge")
-    except ServerError as error:
-        if error.sqlstate != _DUPLICATE:
-            raise
-        await connection.query("ROLLBACK TO merge; RELEASE merge")
-        return False
-    return True
+async def _correct(
+    connection: Connection, destination: Destination, values: dict[str, str], rows: str
+) -> None:
+    """One UPDATE can neither set an identity column, nor let two rows swap a unique value."""
+    table = destination.table
+    if not any(field.column.is_always_identity for field in destination.fields):
+        assignments = ", ".join(f"{name} = {value}" for name, value in values.items())
+        try:
+            await connection.query(
+                f"SAVEPOINT merge; UPDATE {table.own_rows} t SET {assignments} FROM {rows}"
+            )
+        except ServerError as error:
+            if error.sqlstate not in _IN_EACH_OTHERS_WAY:
+                raise
+            await connection.query("ROLLBACK TO merge")
+        else:
+            return
+    await connection.query(replace_rows(table, values, rows))
 
 
 async def drop_unused(connection: Connection, replicat: str, in_use: Collection[str]) -> None:

@@ -1,15 +1,15 @@
 """The set-based SQL that applies a table's changes, with the row count that each must report. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.destination import Destination, Field, Mode
 from yb_extract.replicat.database.rounds import Key, Round, keyed_rounds, keyless_effect
 from yb_extract.replicat.database.values import NOT_SENT, NULL, Row, array_literal, copy_text
-from yb_extract.source import sql
 from yb_extract.trail import Change
 from yb_extract.trail.state import Name
 
@@ -17,7 +17,7 @@ from yb_extract.trail.state import Name
 _FEWEST_ROWS_TO_COPY = 200
 # The values go in last, where no name can be taken for this mark.
 _VALUES = "\0"
-Tolerance = Literal["none", "counted", "any"]
+Tolerance = Literal["none", "counted", "unresolved", "any"]
 _TOLERANCE: dict[Mode, Tolerance] = {Mode.STRICT: "none", Mode.RESOLVING: "counted", Mode.LOADING: "any"}
 
 
@@ -34,6 +34,14 @@ def join_methods(*, scans: bool) -> str:
     """A key's index is to be probed, whatever the planner's statistics say of a growing table."""
     calls = (f"set_config('enable_{kind}join', '{scans}', true)" for kind in ("hash", "merge"))
     return f"SELECT {', '.join(calls)}"
+
+
+def replace_rows(table: TargetTable, values: dict[str, str], rows: str) -> str:
+    """Like an UPDATE, but it may set identity columns, and all rows leave before the first is back."""
+    names = table.stored_names
+    kept = ", ".join(f"{values.get(name, f't.{name}')} AS c{number}" for number, name in enumerate(names))
+    return f"""WITH gone AS (DELETE FROM {table.own_rows} t USING {rows} RETURNING {kept})
+               {table.insert_into(names)} SELECT * FROM gone WHERE (SELECT count(*) FROM gone) > 0"""
 
 
 def statements_for(destination: Destination, changes: Sequence[Change]) -> list[Statement]:
@@ -84,7 +92,7 @@ class _Writer:
         """YugabyteDB has no ctid to tell equal rows apart, so all go, and those that stay come back."""
         gone, new = keyless_effect(changes, self._destination.width)
         if gone:
-            fields, names = self._destination.fields, self._all_names()
+            fields, names = self._destination.fields, self._table.stored_names
             columns = self._columns(fields, gone) | {"copies": [b"%d" % count for count in gone.values()]}
             theirs = ", ".join(f"t.{field.name}" for field in fields)
             ours = ", ".join(f"v.c{field.place}::{field.column.type_name}" for field in fields)
@@ -95,7 +103,7 @@ class _Writer:
                     RETURNING ROW(t.*)::{self._table.sql_name} AS old, v.n, v.copies
                 ), ranked AS (
                     SELECT old, row_number() OVER (PARTITION BY n) > copies::bigint AS stays FROM gone
-                ), back AS ({self._insert_into(names)} SELECT {old} FROM ranked WHERE stays)
+                ), back AS ({self._table.insert_into(names)} SELECT {old} FROM ranked WHERE stays)
                 SELECT FROM ranked WHERE NOT stays"""
             yield self._statement(text, columns, gone.total())
         if new:
@@ -123,10 +131,7 @@ class _Writer:
     def _insert_values(self) -> str:
         fields = self._destination.fields
         casts = ", ".join(field.cast(f"v.c{field.place}") for field in fields)
-        return f"{self._insert_into(field.name for field in fields)} SELECT {casts} FROM {_VALUES}"
-
-    def _insert_into(self, names: Iterable[str]) -> str:
-        return f"INSERT INTO {self._table.sql_name} ({', '.join(names)}) OVERRIDING SYSTEM VALUE"
+        return f"{self._table.insert_into(field.name for field in fields)} SELECT {casts} FROM {_VALUES}"
 
     def _delete(self, keys: Collection[Key], expected: int) -> Statement:
         text = f"DELETE FROM {self._table.own_rows} t USING {_VALUES} WHERE {self._match(keys)}"
@@ -166,8 +171,12 @@ class _Writer:
             sent = [field for field in self._destination.fields if not (unsent and unsent[field.place])]
             changed = [field for field in sent if is_move or field not in self._key]
             columns = self._keys(rows) | self._columns(changed, rows.values())
-            yield self._statement(self._update_text(changed, self._match(rows)), columns, len(rows))
-            if self._mode == Mode.RESOLVING and not is_move and sent == self._destination.fields:
+            update = self._statement(self._update_text(changed, self._match(rows)), columns, len(rows))
+            is_whole = sent == self._destination.fields
+            if self._mode == Mode.RESOLVING and not is_whole:
+                update.tolerance = "unresolved"
+            yield update
+            if self._mode == Mode.RESOLVING and is_whole and not is_move:
                 is_missing = f"NOT EXISTS (SELECT FROM {self._table.own_rows} t WHERE {self._match(rows)})"
                 columns |= self._columns(sent, rows.values())
                 yield self._statement(f"{self._insert_values()} WHERE {is_missing}", columns, 0, "any")
@@ -182,20 +191,13 @@ class _Writer:
             return self._once_each(
                 f"UPDATE {table.own_rows} t SET {assignments} FROM {_VALUES} WHERE {match}"
             )
-        # No UPDATE may set such a column.
-        names = self._all_names()
-        values = ", ".join(f"{casts.get(name, f't.{name}')} AS c{n}" for n, name in enumerate(names))
-        gone = f"DELETE FROM {table.own_rows} t USING {_VALUES} WHERE {match} RETURNING {values}"
-        return f"WITH gone AS ({gone}) {self._insert_into(names)} SELECT * FROM gone"
+        return replace_rows(table, casts, f"{_VALUES} WHERE {match}")
 
     def _once_each(self, text: str) -> str:
         """Without a unique index, a key that finds two rows could make up for one that finds none."""
         if self._destination.is_key_unique:
             return text
         return f"WITH done AS ({text} RETURNING v.n) SELECT FROM done GROUP BY n HAVING count(*) = 1"
-
-    def _all_names(self) -> list[str]:
-        return [sql.name(column.name) for column in self._table.columns if not column.is_generated]
 
     def _match(self, keys: Collection[Key], prefix: str = "k") -> str:
         """KEYCOLS may be NULL. Allowing for that hampers the planner, so it is done only when one is."""

@@ -8,11 +8,11 @@ from yb_extract.replicat.database import catalog, staging
 from yb_extract.replicat.database.applier import Applier
 from yb_extract.replicat.database.copies import Copy
 from yb_extract.replicat.database.destination import Destination, Mode, destination_of
-from yb_extract.replicat.database.server import TargetServer, alter, is_about_a_row
+from yb_extract.replicat.database.server import TargetServer, is_about_a_row
 from yb_extract.replicat.database.shaper import Shaper
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.suspect import RowProblem
-from yb_extract.source import sql
+from yb_extract.service.daemon import Restart
 from yb_extract.source.heartbeat import SCHEMA
 from yb_extract.trail import TableEvent
 from yb_extract.trail.layout import display_name
@@ -68,21 +68,25 @@ class Tables:
             if copy.target != (target := route.target if route else None):
                 copy.reroute(target)
                 self.changed.add(name)
-        await self._shaper.read(
-            [copy.target for copy in self.copies.values() if copy.target and copy.table_oid]
-        )
-        for name, copy in self.copies.items():
-            if copy.is_written and copy.table_oid and copy.target:
-                table = self._shaper.tables.get(copy.target)
-                is_new = table and table.oid != copy.table_oid
-                if table is None or (
-                    is_new and table.is_writable and not await catalog.has_rows(self._connection, table)
-                ):
-                    copy.forget_target()
-                    self._hold(copy, TableState.STALE, "its target table was dropped, and needs a reload")
-                elif is_new:
-                    await self._shaper.find_or_create(copy, copy.target)
-                    self.changed.add(name)
+        used = [copy for copy in self.copies.values() if copy.table_oid]
+        await self._shaper.read([copy.target for copy in used if copy.target])
+        await self._shaper.read([(SCHEMA, copy.staging) for copy in used if copy.staging])
+        for copy in used:
+            if copy.is_written and copy.target:
+                await self._find_again(copy, copy.target)
+
+    async def _find_again(self, copy: Copy, target: Name) -> None:
+        table = self._shaper.tables.get(target)
+        if table and table.oid != copy.table_oid:
+            is_empty = table.is_writable and not await catalog.has_rows(self._connection, table)
+            table = None if is_empty else await self._claim_table(copy, target)
+        if table is None:
+            copy.forget_target()
+            self._hold(copy, TableState.STALE, "its target table was dropped, and needs a reload")
+        elif copy.staging and (SCHEMA, copy.staging) not in self._shaper.tables:
+            self._hold(
+                copy, TableState.STALE, "the table that gathered its load was dropped; it needs a reload"
+            )
 
     async def take(self, event: TableEvent) -> None:
         name = event.layout.qualified_name
@@ -99,6 +103,7 @@ class Tables:
         self.destinations.pop(name, None)
         is_new_layout = event.layout.number != copy.layout.number
         copy.follow(event.layout)
+        copy.partition_of = event.partition_of
         if event.op == "gap":
             await self._take_gap(copy, event)
         elif event.op == "layout":
@@ -116,24 +121,16 @@ class Tables:
             await staging.follow(self._connection, copy.staging, copy.layout)
 
     async def _take_gap(self, copy: Copy, event: TableEvent) -> None:
-        self._hold(
-            copy,
-            TableState.NOT_CAPTURED if event.state == TableState.NOT_CAPTURED else TableState.STALE,
-            event.reason,
-        )
-        if (
-            event.is_drop
-            and copy.target
-            and copy.table_oid
-            and "DROPTABLE" in self._replicat.settings.allowed
-        ):
+        has_left = event.state == TableState.NOT_CAPTURED
+        self._hold(copy, TableState.NOT_CAPTURED if has_left else TableState.STALE, event.reason)
+        if event.is_drop and copy.target and "DROPTABLE" in self._replicat.settings.allowed:
             await self._applier.begin()
-            await alter(
-                self._connection, f"DROP TABLE IF EXISTS {sql.name(*copy.target)}", display_name(*copy.target)
-            )
-            log.info("dropped %s", display_name(*copy.target))
-            self._shaper.tables.pop(copy.target, None)
-            copy.forget_target()
+            await self._shaper.read([copy.target])
+            table = self._shaper.tables.get(copy.target)
+            if table and table.oid == copy.table_oid:
+                await self._shaper.run([f"DROP TABLE {table.sql_name}"], table)
+                del self._shaper.tables[copy.target]
+                copy.forget_target()
 
     def _hold(self, copy: Copy, state: TableState, reason: str) -> None:
         if copy.target:
@@ -159,7 +156,7 @@ class Tables:
         if copy.staging:
             await self._applier.begin()
             table = await self._claim_table(copy, target)
-            afterwards = await self._shaper.follow(copy, table, replaces_rows=True)
+            await self._shaper.follow(copy, table)
             destination = destination_of(copy, self._shaper.tables[target], self.route(copy), Mode.LOADING)
             try:
                 await staging.merge(self._connection, copy.staging, copy.layout, destination)
@@ -171,8 +168,6 @@ class Tables:
                 raise RowProblem(
                     Code.ROW_REFUSED, message, "see `yb-extract schema diff NAME`, and mend the target", event
                 ) from None
-            await self._shaper.run(afterwards, table)
-            await self._shaper.read([target])
         copy.hold(TableState.LIVE, "")
         copy.is_loaded, copy.has_foreign_rows = True, False
         log.info("%s is loaded", display_name(*target))
@@ -185,7 +180,8 @@ class Tables:
                 other.forget_target()
                 self.changed.add(other.source)
         self.changed.add(copy.source)
-        return await self._shaper.find_or_create(copy, target)
+        parents = [route.target for name in copy.partition_of if (route := self._replicat.routes.route(name))]
+        return await self._shaper.find_or_create(copy, target, parents)
 
     async def destination(self, name: Name) -> Destination | None:
         """Where the table's rows go now, if anywhere. It runs the DDL that is due."""
@@ -203,10 +199,7 @@ class Tables:
             await self._applier.wait()
             await self._shaper.read([name := (SCHEMA, copy.staging)])
             if name not in self._shaper.tables:
-                message = f"{display_name(*name)}, which gathered a load of {copy.layout.name}, is gone"
-                raise YbxError(
-                    Code.TARGET_TABLE_UNSUITABLE, message, "`yb-extract unregister NAME`, and start afresh"
-                )
+                raise Restart
             return staging.destination_of(copy.layout, self._shaper.tables[name])
         if copy.is_behind:
             await self._applier.begin()

@@ -32,8 +32,8 @@ def images(change: Change, width: int) -> tuple[Row | None, Row | None]:
         if change.op == "load":
             return None, _loaded_row(data)
         if data[ROW_PREFIX_BYTES] == _NEW_ROW:
-            # Where every value is there, their lengths need not be read.
-            row = _split_texts(data[_FIRST_VALUE:])
+            # Where every value is there, and every length starts with a zero byte, none need be read.
+            row = _split_texts(data[_FIRST_VALUE:]) if len(data) < 1 << 24 else []
             if len(row) == width + 1:
                 del row[0]
                 return None, row
