@@ -15,6 +15,7 @@ from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_im
 Row = dict[str, str | None]
 ChangeOp = Literal["insert", "update", "delete", "load"]
 DROPPED = "it was dropped"
+"""Stored in trails as a gap's reason, and read back by `is_drop`."""
 _UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 

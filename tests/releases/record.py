@@ -1,0 +1,84 @@
+"""Stores what this version writes, for every later version to open."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.extract import Extract
+from tests.support.replicat import LOADED, Replicat
+from tests.support.servers import fresh_database, quick_postgres
+from tests.support.sources import Source
+from yb_extract import __version__
+from yb_extract.trail import TrailReader
+
+FOLDER = Path(__file__).parent / __version__
+TABLES = ("accounts", "items", "log")
+SLOW = "LOADOPTIONS CHUNKKILOBYTES 1, ROWSPERSECOND 10, CONNECTIONS 2\n"
+
+
+def write_history(replicat):
+    """Every kind of record, and then a stop in the middle of a first load and of a reload."""
+    source, extract = replicat.source, replicat.extract
+    source.sql(
+        "CREATE TABLE accounts (id int PRIMARY KEY, owner text UNIQUE, body text, gone int)",
+        "ALTER TABLE accounts ALTER body SET STORAGE EXTERNAL",
+        "INSERT INTO accounts SELECT g, 'größe ' || g, E'a\\tb' FROM generate_series(1, 150) g",
+        "CREATE TABLE log (note text); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES ('a')",
+    )
+    extract.register(LOADED).catch_up()
+    source.sql(
+        "UPDATE accounts SET body = repeat('x', 2100) WHERE id = 1; UPDATE accounts SET id = 0 WHERE id = 1",
+        "DELETE FROM accounts WHERE id = 2; TRUNCATE log; INSERT INTO log VALUES ('b'), ('b'), (NULL)",
+        "ALTER TABLE accounts ADD tier int DEFAULT 5, DROP gone; ALTER TABLE accounts RENAME owner TO name",
+    )
+    replicat.sync()
+    replicat.on_both(
+        "CREATE TABLE items (id int PRIMARY KEY, name text); CREATE INDEX by_name ON items (name)"
+    )
+    source.sql("INSERT INTO items SELECT g, 'item' || g FROM generate_series(1, 60) g")
+    extract.run("reload", "public.accounts")
+    extract.configure(SLOW + LOADED).start()
+    extract.wait_for_records(151, "load", table="accounts")
+    extract.wait_for_records(1, "load", table="items")
+    extract.stop()
+    assert "a load of public.accounts, public.items" in replicat.catch_up(expect=3).stderr
+    source.sql("UPDATE items SET name = NULL WHERE id % 7 = 0; UPDATE accounts SET tier = 6 WHERE id < 5")
+    extract.configure(LOADED).catch_up()
+    extract.run("reload", "public.log")
+    reader = TrailReader(extract.trail, name="audit")
+    reader.save(next(record.position for record in reader if record.op == "commit"))
+
+
+def store(replicat, binaries):
+    home, source = replicat.home, replicat.source
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    shutil.copytree(home, FOLDER / "home", ignore=shutil.ignore_patterns("*.log", "*lock"))
+    for path in [*FOLDER.glob("home/params/*"), *FOLDER.glob("home/dirchk/*/*.json")]:
+        text = path.read_text().replace(source.url, "?SOURCE").replace(replicat.target.url, "?TARGET")
+        path.write_text(text.replace(f"{home}/", ""))
+    command = [binaries / "pg_dump", "--inserts", "--no-owner", "--no-tablespaces", replicat.target.url]
+    dump = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    dump = re.sub(r"^(--|\\|SET |SELECT ).*\n|^\n", "", dump, flags=re.MULTILINE)
+    (FOLDER / "target.sql").write_text(dump.replace(f"'{socket.gethostname()}'", "'localhost'"))
+    (FOLDER / "records.jsonl").write_text(replicat.extract.run("trail dump", "--format", "json").stdout)
+    rows = {table: source.rows(table) for table in TABLES}
+    (FOLDER / "rows.json").write_text(json.dumps(rows, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    with (
+        quick_postgres() as server,
+        fresh_database(server.url) as source_url,
+        fresh_database(server.url) as target_url,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        made = Replicat(Extract(Path(folder), Source(source_url)), Source(target_url))
+        try:
+            write_history(made)
+            store(made, server.binaries)
+        finally:
+            made.extract.kill()
