@@ -4,6 +4,7 @@ A purge holds the folder's lock from reading the marks to its last removal. So o
 returned, whatever that mark holds is either gone already or safe.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from yb_extract.errors import Code, YbxError
+from yb_extract.errors import Code, PassingFault, YbxError
 from yb_extract.files import make_folder, replace_file, sync_folder
 from yb_extract.trail.file import TrailFile
 from yb_extract.trail.location import TrailLocation
@@ -36,7 +37,10 @@ def file_errors(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise YbxError(Code.LOCAL_FILE, f"cannot {verb} {path}: {error.strerror}") from error
+        seen = f"cannot {verb} {path}: {error.strerror}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise PassingFault(Code.DISK_FULL, seen, "free some space; nothing is lost meanwhile") from error
+        raise YbxError(Code.LOCAL_FILE, seen) from error
 
 
 @contextmanager

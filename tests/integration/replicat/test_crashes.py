@@ -161,3 +161,18 @@ def test_random_dml_ddl_kills_and_recoveries_end_equal(replicat_between, ends, s
         assert [table for table in meddler.tables if not replicat.is_equal(table)] == []
     replicat.assert_equal(*meddler.tables)
     replicat.run("compare")
+
+
+def test_a_replicat_waits_while_a_full_disk_refuses_its_mark(pg_replicat, tmp_path):
+    source, target, full = pg_replicat.source, pg_replicat.target, tmp_path / "full"
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_replicat.extract.register()
+    pg_replicat.sync()
+    pg_replicat.start(program="tests.soak.full_disk", env={"FULL": str(full)})
+    full.touch()
+    target.cut_connections()
+    source.sql("INSERT INTO t VALUES (1)")
+    pg_replicat.extract.catch_up()
+    pg_replicat.wait_until(lambda: "REP1: No space left on device; trying again" in pg_replicat.log)
+    full.unlink()
+    pg_replicat.wait_until(lambda: pg_replicat.is_equal("t"))
