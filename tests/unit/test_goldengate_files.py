@@ -283,3 +283,50 @@ def test_a_huge_input_meets_a_limit_in_bounded_memory(read, opening, repeated, e
     finally:
         tracemalloc.stop()
     assert (expected in errors[0], len(errors) <= 100, peak_bytes < 30 << 20) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lines", "expected"),
+    [
+        (EXTRACT, "IGNOREDELETES\nTABLE a.b;", "6: an earlier TABLE statement takes these tables"),
+        (EXTRACT, "IGNOREDELETES\nTABLE c.*;\nGETDELETES\nTABLE c.d?*;", "8: an earlier TABLE statement"),
+        (EXTRACT, "TABLE a.b KEYCOLS (x);\nTABLE a.b KEYCOLS (y);", "6: an earlier TABLE statement"),
+        (EXTRACT, "IGNOREDELETES\nTABLE c.d?;\nGETDELETES\nTABLE c.d*;\nTABLE c.d1;\nTABLE a.b;", None),
+        (EXTRACT, "TABLE *.*;\nTABLE a.* KEYCOLS (x) COLSEXCEPT (y);", None),
+        (EXTRACT, "TABLEEXCLUDE a.secret--why", "5: a name has -- in it"),
+        (EXTRACT, "TABLE c.*, COLSEXCEPT (ssn--why\n, dob);", "6: a name has -- in it"),
+        (EXTRACT, "TABLE c.*, COLSEXCEPT (ssn*);", "5: COLSEXCEPT takes no wildcard and no variable"),
+        (EXTRACT, "TABLE c.*, COLSEXCEPT (?HOME);", "5: COLSEXCEPT takes no wildcard and no variable"),
+        (EXTRACT, 'TABLE c."d--e", COLSEXCEPT ("why?", "a--b");', None),
+        (REPLICAT, "MAP a.*, TARGET b.*;", "5: an earlier MAP takes these tables"),
+        (REPLICAT, "MAP a.t, TARGET b.t;\nMAP a.t, TARGET c.t;", "6: an earlier MAP takes these tables"),
+        (REPLICAT, "MAP a.t*, TARGET a.*, KEYCOLS (x);", "5: an earlier MAP takes these tables"),
+        (REPLICAT, "MAP a.t*, TARGET *.*;\nMAP a.t, TARGET b.t;\nMAP *.*, TARGET c.*;", None),
+        (REPLICAT, "HANDLECOLLISIONS\nMAP b.*, TARGET b.*;", "5: HANDLECOLLISIONS holds for every MAP"),
+        (REPLICAT, "REPERROR (DEFAULT, DISCARD)\nMAP b.*, TARGET b.*;", "5: REPERROR holds for every MAP"),
+        (REPLICAT, "NOHANDLECOLLISIONS", None),
+    ],
+)
+def test_a_line_that_would_not_do_what_it_says_is_refused(read, kind, lines, expected):
+    errors = said(read((EXT if kind is EXTRACT else REP) + lines, kind))
+    assert [error.startswith(f"G.prm:{expected}") for error in errors] == [True] * bool(expected), errors
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "TARGETDB postgresql://me:a?b@2468@db/shop",
+        "TARGETDB postgresql://me:2468;x@db/shop",
+        "TARGETDB kafka://db:9092?password=2468",
+        "DBOPTIONS PASSWORD=2468",
+    ],
+)
+def test_no_part_of_a_misplaced_password_is_shown(read, line):
+    found = read(REP + line, REPLICAT)
+    assert found.settings is None
+    assert "2468" not in str([*said(found), *(text for _, text in found.understood)])
+
+
+def test_purgeoldextracts_may_name_the_trails_whole_folder(read):
+    assert read(EXT + "PURGEOLDEXTRACTS ./*, USECHECKPOINTS").settings.purge
+    assert said(read(EXT + "PURGEOLDEXTRACTS ./x*"))[0].startswith("G.prm:5: PURGEOLDEXTRACTS names another")

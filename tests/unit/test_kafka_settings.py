@@ -17,7 +17,7 @@ SECRET = "hunter2"
 
 
 def settings_from(text, home=Path("/home")):
-    lines = f"REPLICAT REP1\nEXTTRAIL ./dirdat/ea\nMAP *.*, TARGET *.*;\n{text}".splitlines()
+    lines = f"REPLICAT REP1\nEXTTRAIL ./dirdat/ea\n\n{text}\nMAP *.*, TARGET *.*;".splitlines()
     return parse_settings(lines, Path("REP1.prm"), home, "REP1", {}, REPLICAT)
 
 

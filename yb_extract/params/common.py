@@ -1,10 +1,12 @@
 """The keywords and settings that an Extract and a Replicat share."""
 
+import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from pydantic import Field, InstanceOf, SecretStr, field_validator
+from pydantic import Field, InstanceOf, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import SettingsConfigDict
 
 from yb_extract.params import foreign, operations
@@ -31,6 +33,7 @@ class GroupSettings(operations.OperationsSettings):
     password: SecretStr | None = None
     unknown_login: InstanceOf[Remark] | None = None
     trail: Path
+    purge_trail: Path | None = None
     timeout_seconds: float = Field(default=60, ge=1, le=3600)
 
     @field_validator("trail")
@@ -39,6 +42,17 @@ class GroupSettings(operations.OperationsSettings):
         if not re.fullmatch(r"\w[\w-]{0,63}", trail.name):
             raise ValueError("a trail's path must end in a short prefix for its files, as in ./dirdat/ea")
         return trail
+
+    @field_validator("purge_trail")
+    @classmethod
+    def _matches_the_trail(cls, named: Path | None, earlier: ValidationInfo) -> Path | None:
+        if named and (trail := earlier.data.get("trail")):
+            is_in_folder = os.path.realpath(named.parent) == os.path.realpath(trail.parent)
+            if not (is_in_folder and fnmatchcase(trail.name, named.name)):
+                raise ValueError(
+                    f"PURGEOLDEXTRACTS names another trail, {named}; a group purges only its own"
+                )
+        return named
 
     def require_known_login(self) -> None:
         if self.unknown_login:
@@ -140,7 +154,7 @@ def options_reader(keyword: str, honoured: Readers) -> Reader:
                     cursor.skip_value()
             else:
                 fix = refused.get(option) or suggestion(option, honoured) or "remove it"
-                raise cursor.mistake(f"{keyword} {option[:64]} is not supported", fix)
+                raise cursor.mistake(f"{keyword} {option.partition('=')[0][:64]} is not supported", fix)
         if cursor.understood == [keyword]:
             cursor.understood.clear()
 

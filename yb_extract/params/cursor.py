@@ -153,6 +153,12 @@ class Cursor:
         if any(spelling.startswith("#") for spelling in spellings):
             raise self.mistake("a word that starts with # calls a macro", MACRO_FIX)
 
+    def _require_plain_names(self, *spellings: str) -> None:
+        """An exclusion that is taken for an odd name matches nothing, and so lets out what it should hide."""
+        self._refuse_macro(*spellings)
+        if any("--" in spelling for spelling in spellings if not spelling.startswith('"')):
+            raise self.mistake("a name has -- in it", "put a blank before a comment, or the name in quotes")
+
     def integer(self, what: str) -> int:
         text = self.value(what)
         if not re.fullmatch("[0-9]{1,12}", text):
@@ -171,7 +177,7 @@ class Cursor:
     def identifier(self, what: str) -> str:
         self._fill_variable(quoted=False)
         if match := self._take(IDENTIFIER):
-            self._refuse_macro(match[0])
+            self._require_plain_names(match[0])
             self.understood.append(spelled(match[0]))
             return identifier(match[0])
         raise self.mistake(f"expected {what}")
@@ -182,7 +188,9 @@ class Cursor:
         if not match:
             raise self.mistake(f"expected a list of names after {keyword}", f"write {keyword} (a, b)")
         words: list[str] = IDENTIFIER.findall(match[0])
-        self._refuse_macro(*words)
+        self._require_plain_names(*words)
+        if any("*" in word or "?" in word for word in words if not word.startswith('"')):
+            raise self.mistake(f"{keyword} takes no wildcard and no variable", "write each name in full")
         self.understood.append(f"({', '.join(map(spelled, words))})")
         return words
 
@@ -195,7 +203,7 @@ class Cursor:
         raise self.mistake("expected a schema's name", "for tables, write TABLEEXCLUDE schema.table")
 
     def _shown(self, pattern: TablePattern, text: str) -> TablePattern:
-        self._refuse_macro(pattern.schema.spelling, pattern.table.spelling)
+        self._require_plain_names(pattern.schema.spelling, pattern.table.spelling)
         self.understood.append(text)
         return pattern
 

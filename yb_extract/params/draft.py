@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.params.cursor import Cursor
@@ -10,6 +11,8 @@ from yb_extract.params.environment import Environment
 
 LOGIN_KEYWORDS = ("USERID", "PASSWORD", "USERIDALIAS")
 _MOST_NOTES = 1000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Draft:
     place: Place
     """Of the statement that is being read."""
     values: dict[str, object] = field(default_factory=dict)
-    lists: dict[str, list[object]] = field(default_factory=dict)
+    lists: dict[str, list[tuple[Place, object]]] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     switches: dict[str, tuple[str, Place]] = field(default_factory=dict)
     """The keyword in force for each switch, and where it stands."""
@@ -62,8 +65,11 @@ class Draft:
         self.places[name] = self.at(cursor.line)
 
     def add(self, name: str, value: object) -> None:
-        self.lists.setdefault(name, []).append(value)
+        self.lists.setdefault(name, []).append((self.place, value))
         self.places[name] = self.place
+
+    def placed(self, name: str, kind: type[T]) -> list[tuple[Place, T]]:
+        return [(place, value) for place, value in self.lists.get(name, ()) if isinstance(value, kind)]
 
     def pass_over(self, cursor: Cursor, what: str, why: str) -> None:
         if len(self.notes) < _MOST_NOTES:

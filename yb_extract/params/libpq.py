@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+_ESCAPE_FIX = "in a URL's user, password or database, write @ as %40 and / as %2F"
 _URL = re.compile(r"postgres(?:ql)?://([^?]*)")
 
 
@@ -19,7 +20,7 @@ def libpq_options(database: str) -> dict[str, str]:
         return {"service": database}
     url = _URL.match(database)
     if url and re.match(r"[^@/]*+[@/].*@", url[1]):
-        raise ValueError("in a URL's user, password or database, write @ as %40 and / as %2F")
+        raise ValueError(_ESCAPE_FIX)
     try:
         options = {name: str(value) for name, value in conninfo_to_dict(database).items()}
     except (ProgrammingError, UnicodeError):
@@ -27,6 +28,8 @@ def libpq_options(database: str) -> dict[str, str]:
             "expected a libpq URL (postgresql://user@host:5433/database), a quoted libpq connection "
             "string, or the name of an ODBC data source or a libpq service"
         ) from None
+    if url and any("@" in host[1:] and host[0] != "/" for host in options.get("host", "").split(",")):
+        raise ValueError(_ESCAPE_FIX)  # the rest of a password, which would be shown and looked up
     if not re.fullmatch(r"[0-9,]*", options.get("port", "")):
         raise ValueError("a port must be a number")
     return options

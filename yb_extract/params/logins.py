@@ -1,13 +1,16 @@
 """Settles where a group connects, and as whom, once its whole file has been read."""
 
+import re
+
 from yb_extract.errors import YbxError
-from yb_extract.params.draft import Draft, Remark
+from yb_extract.params.draft import Draft, Place, Remark
 from yb_extract.params.libpq import connection_string, is_name, libpq_options, option_variables
 from yb_extract.params.sources import Options, Sources
 
 _LOGIN_OPTIONS = {"user": "userid", "password": "password"}
 _LOCATION = ("host", "hostaddr", "port", "dbname")
 _SHOWN_OPTIONS = ("service", *_LOCATION, "user", "sslmode")
+_BROKERS_ALONE = re.compile(r"kafka://[\w.:,\[\]-]*/?")
 _ALWAYS_OURS = ("client_encoding", "application_name")
 
 
@@ -26,7 +29,8 @@ def resolve(draft: Draft, setting: str) -> Remark | None:
                 draft.values.setdefault(name, alias[option])
         database, place = str(draft.values.get(setting, "")), draft.places.get(setting, place)
         if place and database.startswith("kafka://"):
-            draft.understood += [] if "@" in database else [(place, f"-- connects to {database}")]
+            if _BROKERS_ALONE.fullmatch(database):
+                _show(draft, place, f"to {database}")
         elif place:
             found = _database(draft, database) if database else {}
             options = defaults | {n: v for n, v in alias.items() if not (database and n in _LOCATION)} | found
@@ -38,7 +42,7 @@ def resolve(draft: Draft, setting: str) -> Remark | None:
             libpq_options(connection_string(options))
             user = {"user": str(draft.values["userid"])} if "userid" in draft.values else {}
             shown = {name: value for name in _SHOWN_OPTIONS if (value := (options | user).get(name))}
-            draft.understood.append((place, f"-- connects with {connection_string(shown) or 'defaults'}"))
+            _show(draft, place, f"with {connection_string(shown) or 'defaults'}")
     except _Unknown as unknown:
         draft.environment.consulted |= {"ODBCINI", "ODBCSYSINI"}  # as they will be once the alias is known
         if place:
@@ -49,6 +53,12 @@ def resolve(draft: Draft, setting: str) -> Remark | None:
         draft.mistakes.append(Remark(place or draft.place, message))
         draft.values[setting] = "refused"
     return None
+
+
+def _show(draft: Draft, place: Place, where: str) -> None:
+    """A mistake on the same line may be a password cut in two, whose first half now looks like a port."""
+    if all(str(mistake.place) != str(place) for mistake in draft.mistakes):
+        draft.understood.append((place, f"-- connects {where}"))
 
 
 def _set_by_the_file(draft: Draft) -> Options:

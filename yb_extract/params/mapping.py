@@ -7,30 +7,43 @@ from yb_extract.params.names import Name, TablePattern
 
 
 @dataclass(frozen=True)
-class MapRule:
-    source: TablePattern
-    target: TablePattern
-    key_columns: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Route:
     target: Name
     key_columns: tuple[str, ...] = ()
     """Empty where the source's own key serves."""
 
 
+@dataclass(frozen=True)
+class MapRule:
+    source: TablePattern
+    target: TablePattern
+    key_columns: tuple[str, ...] = ()
+
+    def route(self, name: Name) -> Route:
+        return Route(self.target.filled_with(name), self.key_columns)
+
+
 class TableMap:
     def __init__(self, rules: Iterable[MapRule], excluded: Iterable[TablePattern]) -> None:
-        self._rules = sorted(rules, key=lambda rule: rule.source.exact is None)
+        self._exact: dict[Name, MapRule] = {}
+        self._wild: list[MapRule] = []
+        for rule in rules:
+            if rule.source.exact:
+                self._exact.setdefault(rule.source.exact, rule)
+            else:
+                self._wild.append(rule)
         self._excluded = list(excluded)
 
     def mentions(self, name: Name) -> bool:
-        return any(pattern.matches(name) for pattern in [*(r.source for r in self._rules), *self._excluded])
+        return bool(self._rule(name)) or self._excludes(name)
 
     def route(self, name: Name) -> Route | None:
+        rule = self._rule(name)
+        return rule.route(name) if rule and not self._excludes(name) else None
+
+    def _rule(self, name: Name) -> MapRule | None:
         """A rule that names the table beats any wildcard, and among wildcards the first wins."""
-        rule = next((rule for rule in self._rules if rule.source.matches(name)), None)
-        if rule is None or any(pattern.matches(name) for pattern in self._excluded):
-            return None
-        return Route(rule.target.filled_with(name), rule.key_columns)
+        return self._exact.get(name) or next((r for r in self._wild if r.source.matches(name)), None)
+
+    def _excludes(self, name: Name) -> bool:
+        return any(pattern.matches(name) for pattern in self._excluded)

@@ -14,6 +14,7 @@ IDENTIFIER = re.compile(_PART)
 _QUOTED_CHARACTER = re.compile(r'\\[*?]|%%|""|.', re.DOTALL)
 _FOLD = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 _WILDCARDS = {"*": "*", "?": "[\\s\\S]"}
+_STAND_INS = {"*": "\0" * 64, "?": "\0"}
 
 Name = tuple[str, str]
 
@@ -42,6 +43,10 @@ class _Part:
     def exact(self) -> str | None:
         is_wild = any(character in _WILDCARDS for character in self._characters)
         return None if is_wild else "".join(character[-1] for character in self._characters)
+
+    @property
+    def sample(self) -> str:
+        return "".join(_STAND_INS.get(character) or character[-1] for character in self._characters)
 
     def filled_with(self, name: str) -> str:
         return "".join(name if character == "*" else character[-1] for character in self._characters)
@@ -82,6 +87,11 @@ class TablePattern:
         """The one table that the pattern names, unless it has a wildcard."""
         schema, table = self.schema.exact, self.table.exact
         return None if schema is None or table is None else (schema, table)
+
+    @property
+    def sample(self) -> Name:
+        """A name that this pattern matches, and that another matches only by being at least as wide."""
+        return self.schema.sample, self.table.sample
 
     def filled_with(self, name: Name) -> Name:
         """As a MAP's target, where a star stands for the source's whole schema or table name."""

@@ -1,10 +1,8 @@
 """The keywords and settings for watching a group and purging its trail."""
 
-import os
 import re
-from pathlib import Path
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field
 from pydantic_settings import BaseSettings
 
 from yb_extract.params.cursor import Cursor, suggestion
@@ -34,18 +32,9 @@ class OperationsSettings(BaseSettings):
     report_rate: bool = False
 
     purge: bool = False
-    purge_trail: Path | None = None
     purge_keep_seconds: float | None = Field(default=None, ge=0)
     purge_keep_files: int | None = Field(default=None, ge=1)
     purge_every_seconds: float = Field(default=10, gt=0)
-
-    @field_validator("trail", check_fields=False)
-    @classmethod
-    def _is_the_trail_to_purge(cls, trail: Path, earlier: ValidationInfo) -> Path:
-        named = earlier.data.get("purge_trail")
-        if named and os.path.realpath(named) != os.path.realpath(trail):
-            raise ValueError(f"PURGEOLDEXTRACTS names another trail, {named}; a group purges only its own")
-        return trail
 
 
 @READERS.keyword("METRICS")
@@ -87,7 +76,7 @@ def _purgeoldextracts(cursor: Cursor, draft: Draft) -> None:
         if not re.search(r"[/*]", option):
             fix = suggestion(option, _PURGE_WORDS) or "write the trail like ./dirdat/ea*"
             raise cursor.mistake(f"expected the trail's path or an option, found {option[:64]!r}", fix)
-        draft.set(cursor, "purge_trail", draft.home / option.removesuffix("*"))
+        draft.set(cursor, "purge_trail", draft.home / option)
         option = ""
     while option or not cursor.at_end():
         option = option.upper() or cursor.option(*_PURGE_WORDS)

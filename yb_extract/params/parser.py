@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -13,12 +14,12 @@ from pydantic_settings import SettingsError
 
 from yb_extract.errors import Code, Problems, YbxError
 from yb_extract.errors.findings import Finding
-from yb_extract.params import common, foreign, keywords, logins, replicat, tables
+from yb_extract.params import common, foreign, keywords, logins, overlaps, replicat, tables
 from yb_extract.params.common import GroupSettings
 from yb_extract.params.draft import Draft, Place, Readers, Remark
 from yb_extract.params.environment import Environment
 from yb_extract.params.home import Home, group_name
-from yb_extract.params.reading import Reading, Vocabulary
+from yb_extract.params.reading import MOST_MISTAKES, Reading, Vocabulary
 from yb_extract.params.replicat import ReplicatSettings
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.params.text import read_lines
@@ -158,12 +159,14 @@ def review(
 ) -> Review[S]:
     draft = _read(lines, path, home, environment, kind.vocabulary)
     mistakes = draft.mistakes
+    mistakes += islice(overlaps.outranked(draft), max(0, MOST_MISTAKES - len(mistakes)))
     if draft.values.get("group", group) != group:
         message = f"{kind.keyword} names another group"
         fix = f"write {kind.keyword} {group}, or give the file the group's name"
         mistakes.append(Remark(draft.places["group"], message, fix))
     unknown_login = logins.resolve(draft, "sourcedb" if kind.keyword == "EXTRACT" else "targetdb")
-    values: dict[str, Any] = draft.values | draft.lists | {"unknown_login": unknown_login}
+    lists = {name: [value for _, value in placed] for name, placed in draft.lists.items()}
+    values: dict[str, Any] = draft.values | lists | {"unknown_login": unknown_login}
     settings = None
     try:
         settings = kind.settings(**values)

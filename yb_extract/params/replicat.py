@@ -85,8 +85,6 @@ READERS["EXTTRAIL"] = common.read_trail
 READERS.plain("REPLICAT", "group", lambda cursor: cursor.value("the group's name").upper())
 READERS.plain("TARGETTIMEOUT", "timeout_seconds", Cursor.seconds)
 READERS.plain("GROUPTRANSOPS", "group_rows", lambda cursor: cursor.integer("a number of rows"))
-READERS.plain("HANDLECOLLISIONS", "handle_collisions", lambda _: True)
-READERS.plain("NOHANDLECOLLISIONS", "handle_collisions", lambda _: False)
 READERS.plain("TOPICPREFIX", "topic_prefix", lambda cursor: cursor.value("the start of every topic's name"))
 
 
@@ -130,8 +128,29 @@ def _allow(cursor: Cursor, draft: Draft) -> None:
             return
 
 
+def _require_above_maps(cursor: Cursor, draft: Draft, keyword: str) -> None:
+    """In GoldenGate it holds only for the MAP statements below it, so a file may rely on that."""
+    if "maps" in draft.lists:
+        fix = "move it above the first MAP; tables that need another setting need another Replicat"
+        raise cursor.mistake(f"{keyword} holds for every MAP, also those above it", fix)
+
+
+def _collisions_reader(keyword: str, *, handles: bool) -> None:
+    def read(cursor: Cursor, draft: Draft) -> None:
+        if handles != draft.values.get("handle_collisions", False):
+            _require_above_maps(cursor, draft, keyword)
+        draft.set(cursor, "handle_collisions", handles)
+
+    READERS[keyword] = read
+
+
+_collisions_reader("HANDLECOLLISIONS", handles=True)
+_collisions_reader("NOHANDLECOLLISIONS", handles=False)
+
+
 @READERS.keyword("REPERROR")
 def _reperror(cursor: Cursor, draft: Draft) -> None:
+    _require_above_maps(cursor, draft, "REPERROR")
     error, *response = (word.upper() for word in cursor.enclosed("REPERROR"))
     if not re.fullmatch("DEFAULT|[0-9A-Z]{5}", error) or response not in (["DISCARD"], ["ABEND"]):
         fix = "write REPERROR (DEFAULT, DISCARD), or name a SQLSTATE, as in REPERROR (23505, ABEND)"

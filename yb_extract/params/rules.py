@@ -23,6 +23,10 @@ class TableRule:
         return (*self.columns, *self.excluded_columns, *self.key_columns)
 
 
+def key_columns(matching: Iterable[TableRule]) -> tuple[str, ...]:
+    return next((rule.key_columns for rule in matching if rule.key_columns), ())
+
+
 class TableRules:
     def __init__(self, rules: Iterable[TableRule]) -> None:
         self._exact: defaultdict[Name, list[TableRule]] = defaultdict(list)
