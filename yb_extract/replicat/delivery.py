@@ -14,7 +14,7 @@ from yb_extract.replicat.suspect import Suspect
 from yb_extract.replicat.tally import Tally
 from yb_extract.replicat.target import Stored, Target
 from yb_extract.trail import Position, Record, TableEvent
-from yb_extract.trail.marks import set_mark
+from yb_extract.trail.marks import read_mark, set_mark
 from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,8 @@ class Delivery:
     async def _open(self) -> None:
         replicat = self._replicat
         self._trail_id = newest_header(replicat.trail).trail_id
+        if not read_mark(replicat.trail, replicat.name):  # its target may be down for long
+            await asyncio.to_thread(set_mark, replicat.trail, replicat.name, None)
         stored = await self.target.open()
         if stored and stored.trail_id != self._trail_id:
             raise YbxError(

@@ -2,6 +2,8 @@
 
 from tests.support.replicat import LOADED
 from tests.support.workload import writers
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.marks import Mark, read_marks
 
 SLOW = "LOADOPTIONS CHUNKKILOBYTES 4, ROWSPERSECOND 100\n"
 INDEXES = """SELECT pg_get_indexdef(indexrelid), obj_description(indexrelid, 'pg_class'), indisclustered
@@ -105,3 +107,10 @@ def test_a_reload_moves_rows_out_of_each_others_way(pg_replicat):
     replicat.sync()
 
     replicat.assert_equal("t")
+
+
+def test_a_replicat_holds_the_trail_before_it_has_reached_its_target(pg_replicat):
+    pg_replicat.extract.register()
+    pg_replicat.configure(url="postgresql:///nowhere?host=/nonexistent").launch()
+    pg_replicat.wait_until(lambda: pg_replicat.status().get("reconnects"))
+    assert read_marks(TrailLocation(pg_replicat.trail)) == {"REP1": Mark(None)}
