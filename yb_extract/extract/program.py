@@ -17,12 +17,15 @@ from yb_extract.service.status import Status, read_status
 
 log = logging.getLogger(__name__)
 
+# A run of table drops can ruin several new slots in a row. A cause that lasts would ruin them all.
+_MOST_FRUITLESS_SLOTS = 5
+
 
 class ExtractProgram:
     def __init__(self, read: Callable[[], Group], *, take_over: bool, until_caught_up: bool) -> None:
         self._read = read
         self._run = Run(read(), take_over, until_caught_up)
-        self._may_recover = True
+        self._fruitless_slots = 0
         self._waiting_for: str | None = None
         self.folder = self._run.group.folder
 
@@ -42,23 +45,31 @@ class ExtractProgram:
     async def run_session(self, interrupted: asyncio.Event) -> None:
         run = self._run
         try:
-            await run_session(run, interrupted)
+            try:
+                await run_session(run, interrupted)
+            finally:
+                if run.engine and run.engine.has_made_progress:
+                    self._fruitless_slots = 0
         except YbxError as error:
-            # A new slot that fails before its first heartbeat would only be followed by another.
-            self._may_recover |= bool(run.engine and run.engine.has_made_progress)
             is_unusable = (
                 error.code in (Code.SLOT_MISSING, Code.STREAM_UNUSABLE) and error.retry == Retry.NEVER
             )
-            if not (is_unusable and run.group.settings.autorecover and self._may_recover):
+            if not (is_unusable and run.group.settings.autorecover):
                 raise
-            log.warning("%s %s; AUTORECOVER makes a new slot", error.code.label, error.message)
-            run.engine, self._waiting_for = None, "a new slot, which open transactions can hold up"
-            try:
-                await replace_slot(run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
-            finally:
-                self._waiting_for = None
-            self._may_recover = False
+            await self._replace_slot(error)
             raise Restart from error
+
+    async def _replace_slot(self, error: YbxError) -> None:
+        if self._fruitless_slots >= _MOST_FRUITLESS_SLOTS:
+            error.message += f"; AUTORECOVER gave up after {_MOST_FRUITLESS_SLOTS} new slots brought nothing"
+            raise error
+        log.warning("%s %s; AUTORECOVER makes a new slot", error.code.label, error.message)
+        self._run.engine, self._waiting_for = None, "a new slot, which open transactions can hold up"
+        try:
+            await replace_slot(self._run.group, LoggedDialogue(), "automatic", because=error, unasked=True)
+        finally:
+            self._waiting_for = None
+        self._fruitless_slots += 1
 
     def forget_session(self) -> bool:
         engine, self._run.engine = self._run.engine, None
@@ -68,8 +79,14 @@ class ExtractProgram:
     def take_new_settings(self) -> None:
         group = self._read()
         old, new = self._run.group.settings, group.settings
-        if (new.trail, new.publications) != (old.trail, old.publications):
-            raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL and PUBLICATION cannot change while running")
+        new.require_known_login()
+        for keyword, is_changed in (
+            ("EXTTRAIL", new.trail != old.trail),
+            ("PUBLICATION", new.publications != old.publications),
+            ("FILTERTABLE", new.filter_tables != old.filter_tables),
+        ):
+            if is_changed:
+                raise YbxError(Code.PARAMETER_INVALID, f"{keyword} cannot change while running")
         self._run.group = group
 
     def describe(self, status: Status) -> bool:

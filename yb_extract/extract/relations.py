@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 NOT_SELECTED = "it is no longer among the tables to capture"
 _JOINED = "it is new to the capture, and may have rows already"
+_GONE_UNSEEN = "it was gone before the catalog could show which of its columns to leave out"
 
 
 class RelationCache:
@@ -53,24 +54,29 @@ class RelationCache:
         lineage = ((wire.schema, wire.table), *(ahead.lineage[1:] if ahead else ()))
         sent = shaping.as_sent(known) if known else None
         found = layouts.wire_layout(wire, sent, ahead, self._dialect, is_trusted=is_trusted)
-        all_names = (*lineage, *(ahead.lineage if ahead else ()))
         self._muted.discard(wire.relation_id)
         (self.filtering.add if self._scope.filters(lineage) else self.filtering.discard)(wire.relation_id)
         if known and found.name != known.layout.name and not self._selection.wants(lineage):
             self._ledger.retire(known, f"it was renamed to {found.name}")
         elif known:
             self._reconcile_known(known, found, ahead)
-        elif self._shaper.lists(all_names):
-            pass  # it joins at the next catalog reading, which tells its columns apart
-        elif self._selection.wants(lineage) and not (ahead and self._scope.obstacle(ahead)):
-            table = self._introduce(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]))
-            self._ledger.gap(table, _JOINED, TableState.WAITING)
+        elif self._selection.wants(lineage):
+            self._reconcile_new(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]), ahead)
         table_now = self._ledger.tables.get(wire.relation_id)
         if table_now and wire.replica_identity == "n" and not self._dialect.refuses_updates_without_identity:
             reason = "this slot has it under replica identity NOTHING, which sends no usable updates"
             self._ledger.gap(table_now, reason, load_due="")
         if self._ledger.tables.get(wire.relation_id) is not known:
             self._moved_by_stream.add(wire.relation_id)
+
+    def _reconcile_new(self, table: Table, ahead: CatalogTable | None) -> None:
+        lists = self._shaper.lists((table.name, *(ahead.lineage if ahead else ())))
+        if not ahead and (lists or self._shaper.lists_any(table.layout.column_names)):
+            self._ledger.retire(self._introduce(table), _GONE_UNSEEN)
+        elif lists:
+            pass  # it joins at the next catalog reading, which tells its columns apart
+        elif not (ahead and self._scope.obstacle(ahead)):
+            self._ledger.gap(self._introduce(table), _JOINED, TableState.WAITING)
 
     def _reconcile_known(self, known: Table, source: Layout, ahead: CatalogTable | None) -> None:
         lineage = ((source.schema, source.table), *(ahead.lineage[1:] if ahead else known.partition_of))

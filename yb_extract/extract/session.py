@@ -39,7 +39,8 @@ class Run:
     take_over: bool
     until_caught_up: bool
     claim: int | None = None
-    has_passed_checks: bool = False
+    checked: Group | None = None
+    """The reading of the parameter file that was last checked against the server."""
     host_turns: int = 0
     totals: Totals = field(default_factory=Totals)
     recovered: TrailEnd | None = None
@@ -103,14 +104,15 @@ async def _verify(run: Run, server: Server, end: TrailEnd, registration: Registr
             error.message += "".join(f"; also, {drift}" for drift in drifts[:3])
         raise
     owner = await attachment.verify_heartbeat(server, run.group.name, found)
-    if not run.has_passed_checks:
-        findings = checks.findings(await checks.survey(server, run.group.settings, end.state))
-        checks.require_no_errors(findings)
+    if run.checked is not (group := run.group):
+        findings = checks.findings(await checks.survey(server, group.settings, end.state))
+        if run.checked is None:  # an edit must not stop the tables that it does not concern
+            checks.require_no_errors(findings)
         for finding in findings:
             if finding.severity != "note":
                 finding.problem.name_group(run.group.name)
                 log.warning("%s", finding.problem)
-        run.has_passed_checks = True
+        run.checked = group
     return owner
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from yb_extract.extract import columns
-from yb_extract.params.rules import TableRule, TableRules
+from yb_extract.params.rules import TableRule, TableRules, key_columns
 from yb_extract.source import sql
 from yb_extract.source.dialect import Dialect
 from yb_extract.trail.layout import Layout, display_name
@@ -108,6 +108,7 @@ class Shaper:
     def __init__(self, rules: Iterable[TableRule], aliases: Aliases) -> None:
         listing = [rule for rule in rules if rule.listed_columns]
         self._rules = TableRules(listing) if listing else None
+        self._listed = {name for rule in listing for name in (*rule.columns, *rule.excluded_columns)}
         self._tables: defaultdict[Name, set[Name]] = defaultdict(set)
         self._columns: defaultdict[Name, set[tuple[str, str]]] = defaultdict(set)
         for name, former in aliases.tables:
@@ -135,7 +136,12 @@ class Shaper:
         aliases: defaultdict[str, set[str]] = defaultdict(set)
         for listed, alias in (pair for name in family for pair in self._columns.get(name, ())):
             aliases[listed].add(alias)
-        return ColumnLists(rules, next((rule.key_columns for rule in rules if rule.key_columns), ()), aliases)
+        return ColumnLists(rules, key_columns(rules), aliases)
+
+    def lists_any(self, names: Iterable[str]) -> bool:
+        """Whether a list for any table has one of these columns, as it would for a partition's parent."""
+        aliases = {alias for pairs in self._columns.values() for old, alias in pairs if old in self._listed}
+        return not (self._listed | aliases).isdisjoint(names)
 
     def learn(self, known: Table, source: Layout, lineage: Sequence[Name], *, is_current: bool) -> None:
         """Follow a table to a later layout. Only the current one can show that a listed column is absent."""

@@ -103,6 +103,7 @@ class ReplicatProgram:
 
     def take_new_settings(self) -> None:
         replicat = self._read()
+        replicat.settings.require_known_login()
         if replicat.settings.trail != self._replicat.settings.trail:
             raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL cannot change while running")
         if replicat.settings.targetdb != self._replicat.settings.targetdb:

@@ -70,6 +70,26 @@ def test_autorecover_survives_a_lost_connection_and_keeps_to_noautoreload(postgr
     assert len(postgres.slots()) == 1
 
 
+@pytest.mark.parametrize(("ruined_slots", "exit_status"), [(4, 0), (99, 3)])
+def test_autorecover_outlasts_a_few_ruined_slots_but_not_all(postgres, extract, ruined_slots, exit_status):
+    extract.register("AUTORECOVER\nTABLE public.t;")
+    lose_the_slot(postgres)
+    postgres.sql(  # a run claims the heartbeat's row just before it reads the slot
+        "CREATE SEQUENCE claims",
+        f"""CREATE FUNCTION ruin() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+            WHERE database = current_database() AND (SELECT nextval('public.claims')) <= {ruined_slots};
+            RETURN NEW; END $$""",
+        "CREATE TRIGGER ruin BEFORE UPDATE ON yb_extract.heartbeat FOR EACH ROW EXECUTE FUNCTION ruin()",
+    )
+    log = extract.catch_up(expect=exit_status).stderr
+
+    assert log.count("AUTORECOVER makes a new slot") == 5
+    assert ("AUTORECOVER gave up" in log) == bool(exit_status)
+    if not exit_status:
+        extract.assert_equal("t")
+
+
 def test_a_failed_handover_leaves_one_slot_and_no_gap(postgres, extract):
     extract.register("TABLE public.t;").start()
     with ExitStack() as holding:

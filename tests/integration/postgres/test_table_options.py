@@ -1,6 +1,7 @@
 """COLS, COLSEXCEPT, KEYCOLS, the IGNORE switches and FILTERTABLE."""
 
 import json
+import signal
 from contextlib import closing
 
 from tests.support.leaks import is_on_disk
@@ -157,3 +158,32 @@ def test_what_a_replicat_applies_does_not_travel_back(pg_extract, postgres, shar
         assert target.value("SELECT count(*) FROM yb_extract.replicats") == 1
         replicat.run("unregister", "--yes")
         assert target.value("SELECT count(*) FROM yb_extract.replicats") == 0
+
+
+def test_a_partition_that_came_and_went_in_the_backlog_lets_no_column_out(pg_extract, postgres):
+    postgres.sql(f"{PEOPLE} PARTITION BY RANGE (id)", "CREATE PUBLICATION everything FOR ALL TABLES")
+    pg_extract.register("PUBLICATION everything\nTABLE public.*;\nTABLE public.people, COLSEXCEPT (ssn);")
+    postgres.sql(
+        "CREATE TABLE low PARTITION OF people FOR VALUES FROM (0) TO (10)",
+        "CREATE TABLE scratch (id int PRIMARY KEY)",
+        "INSERT INTO people VALUES (1, 'hunter2', 'a'); INSERT INTO scratch VALUES (1)",
+        "DROP TABLE low, scratch",
+    )
+    pg_extract.catch_up()
+    assert not is_on_disk("hunter2", pg_extract.home)
+    assert [record.op for record in pg_extract.records(table="low")] == ["layout", "gap"]
+    assert len(pg_extract.records("insert", table="scratch")) == 1
+
+
+def test_a_reread_file_is_checked_and_never_stops_the_extract(pg_extract, postgres):
+    postgres.sql(PEOPLE)
+    pg_extract.register("TABLE public.*;").start()
+    for lines, expected in (
+        ("USERIDALIAS nobody\nTABLE public.*;", "keeps its settings: YBX-1002"),
+        ("TRANLOGOPTIONS FILTERTABLE a.b\nTABLE public.*;", "FILTERTABLE cannot change while running"),
+        ("TABLE public.*, COLSEXCEPT (sn);", "lists sn, and matches no table with such a column"),
+        ("TABLE public.*;\nTABLE public.people, KEYCOLS (name);", "public.people cannot be captured"),
+    ):
+        pg_extract.configure(lines).process.send_signal(signal.SIGHUP)
+        pg_extract.wait_until(lambda expected=expected: expected in pg_extract.log, expected, 10)
+    pg_extract.stop()
