@@ -101,6 +101,9 @@ def test_a_stale_table_is_held_while_the_others_go_on(pg_replicat):
         "ALTER TABLE t ALTER v TYPE text USING 'v'",
         "INSERT INTO t VALUES (2, 'w'); INSERT INTO other VALUES (1)",
     )
+    source.sql("ALTER TABLE t ADD d numeric(5, 1) DEFAULT 23")
+    replicat.sync()
+    source.sql("ALTER TABLE t ALTER d TYPE int")
     replicat.sync()
     assert replicat.target.sql("SELECT * FROM t") == [(1, 1)]
     replicat.assert_equal("other")

@@ -15,7 +15,7 @@ class Link(Struct):
     """On the target; 0 until the column has been made or found there."""
     applied_name: str = ""
     applied_type: str = ""
-    """The source's name and type when the target last followed them."""
+    """The source's name and type when the target last followed them, or when the column was added."""
     is_added: bool = False
     old_rows: str | None = None
 
@@ -68,14 +68,19 @@ class Copy(Struct):
         freed = {change.column for change in layout.changes if change.kind in ("drop", "add", "rename")}
         for link in self.links:
             link.name = renamed.get(link.name, "" if link.name in freed else link.name)
+        types = {column.name: column.type_name for column in layout.columns}
         self.links += [
-            Link(change.column, is_added=True, old_rows=change.old_rows)
+            Link(change.column, applied_type=types[change.column], is_added=True, old_rows=change.old_rows)
             for change in layout.changes
             if change.kind == "add"
         ]
 
     def hold(self, state: TableState, reason: str) -> None:
         self.state, self.reason, self.staging, self.drops_indexes = state, reason, "", False
+        types = {column.name: column.type_name for column in self.layout.columns}
+        for link in self.links:
+            if link.applied_type != types.get(link.name):  # the value may not even fit any more
+                link.old_rows = None
 
     def forget_target(self) -> None:
         self.table_oid, self.links, self.kept, self.applied_key = 0, [], {}, ()
