@@ -203,6 +203,14 @@ def test_not_sent_is_never_null():
     assert (value["after"], value["source"]["unsent"]) == ({"id": 7, "n": None, "body": "big"}, None)
 
 
+@pytest.mark.parametrize("name", ["plain", 'a"b\\c\n'])
+def test_any_column_name_and_any_order_of_key_columns(name):
+    layout = layout_of(("z", name), **{name: types.INT4, "n": types.INT4, "z": types.TEXT})
+    [message] = table_format(layout).messages(change("update", layout, N=["1", ..., "x"]))
+    assert list(strict_json(message.key).items()) == [("z", "x"), (name, 1)]
+    assert strict_json(message.value)["after"] == {name: 1, "z": "x"}
+
+
 def test_a_key_change_is_a_delete_a_tombstone_and_an_insert():
     messages = table_format(DOC).messages(change("update", DOC, K=["7", None, None], N=["8", "1", "x"]))
     assert [(m.key, m.value and strict_json(m.value)["op"], m.headers) for m in messages] == [

@@ -4,7 +4,8 @@ Whatever depends only on the layout or the transaction is encoded once, and not 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 import msgspec
@@ -56,15 +57,31 @@ class Format(ABC):
         return b"", b""
 
 
+def _object_of(names: Sequence[str]) -> Callable[..., object]:
+    """Takes a value for each name, and leaves NOT_SENT out. A struct encodes much faster than a dict."""
+    fields = {f"column{place}": name for place, name in enumerate(names)}
+    try:
+        return msgspec.defstruct("Row", list(fields), rename=fields, gc=False)
+    except ValueError:  # a struct takes no name that JSON must escape
+        return lambda *values: {n: v for n, v in zip(names, values, strict=True) if v is not NOT_SENT}
+
+
+def _picker(places: list[int]) -> Callable[[_Image], Sequence[Any]]:
+    start, stop = min(places, default=0), max(places, default=-1) + 1
+    return itemgetter(slice(start, stop)) if places == list(range(start, stop)) else itemgetter(*places)
+
+
 class TableFormat:
     def __init__(self, form: Format, layout: Layout, key: tuple[str, ...], topic: str) -> None:
         self.layout = layout
-        self._names = layout.column_names
-        self._key_places = [(name, self._names.index(name)) for name in key]
+        self._names, self._key_names = layout.column_names, key
+        key_places = [self._names.index(name) for name in key]
+        self._row_object, self._key_object = _object_of(self._names), _object_of(key)
+        self._pick_key = _picker(key_places)
         self._types = [form.column_type(column) for column in layout.columns]
         self._converters = [(place, kind.convert) for place, kind in enumerate(self._types) if kind.convert]
         self._envelope = form.envelope(layout, key, topic)
-        self._key_frame = form.key_frame([layout.columns[place] for _, place in self._key_places], topic)
+        self._key_frame = form.key_frame([layout.columns[place] for place in key_places], topic)
         self._truncate_key = encode({TRUNCATE_KEY.name: True}).join(form.key_frame([TRUNCATE_KEY], topic))
 
     def cleared(self, event: TableEvent) -> Message:
@@ -73,28 +90,32 @@ class TableFormat:
         return Message(self._truncate_key, self._envelope(op, event.position, None, None, None))
 
     def messages(self, change: Change) -> tuple[Message, ...]:
-        images: tuple[_Image | None, ...] = change.in_column_order()
+        before, after = change.in_column_order()
         try:
-            for image in images:
-                if image:
-                    for place, convert in self._converters:
-                        if text := image[place]:  # NULL and NOT_SENT are false, and these are never empty
-                            image[place] = convert(text)
+            if after:
+                self._convert(after)
+            if before:
+                self._convert(before)
         except (ValueError, IndexError) as error:
             message = f"a value of {self.layout.name} at {change.position} does not fit its type"
             raise YbxError(Code.TRAIL_DAMAGED, message, "read the row with `--format json`") from error
-        before, after = images
         if before:
             return self._with_before(change, before, after)
         return (self._write(change, change.op, None, after or []),)
 
+    def _convert(self, image: _Image) -> None:
+        for place, convert in self._converters:
+            if text := image[place]:  # NULL and NOT_SENT are false, and these are never empty
+                image[place] = convert(text)
+
     def _with_before(self, change: Change, before: _Image, after: _Image | None) -> tuple[Message, ...]:
-        old_key = self._key(change, before)
-        old_row = encode({n: v for n, v in zip(self._names, before, strict=True) if v is not NOT_SENT})
+        self._require_key(change, before)
+        old_key = self._key(before)
+        old_row = encode(self._row_object(*before))
         if after is None:
             return self._delete(change, old_key, old_row)
         after = [old if new is NOT_SENT else new for old, new in zip(before, after, strict=True)]
-        new_key = self._key(change, after)
+        new_key = self._key(after)
         if new_key == old_key:
             return (self._write(change, "update", old_row, after),)
         inserted = self._write(change, "insert", None, after)
@@ -108,33 +129,26 @@ class TableFormat:
         return (deleted, Message(key, None, headers)) if key else (deleted,)
 
     def _write(self, change: Change, op: Op, old_row: bytes | None, after: _Image) -> Message:
-        row, unsent = dict(zip(self._names, after)), None  # noqa: B905 (a keyword makes zip slow)
-        try:
-            new_row = encode(row)
-        except TypeError:  # at NOT_SENT; this is cheaper than looking for it in every row
-            unsent = [name for name, value in row.items() if value is NOT_SENT]
-            new_row = encode(
-                {
-                    name: kind.placeholder if value is NOT_SENT else value
-                    for (name, value), kind in zip(row.items(), self._types, strict=True)
-                    if value is not NOT_SENT or kind.placeholder
-                }
-            )
-        value = self._envelope(op, change.position, old_row, new_row, unsent)
-        return Message(self._key(change, after), value, None, unsent is not None)
+        unsent = None
+        if NOT_SENT in after:
+            self._require_key(change, after)
+            unsent = [name for name, value in zip(self._names, after, strict=True) if value is NOT_SENT]
+            after = [
+                (kind.placeholder or NOT_SENT) if value is NOT_SENT else value
+                for kind, value in zip(self._types, after, strict=True)
+            ]
+        value = self._envelope(op, change.position, old_row, encode(self._row_object(*after)), unsent)
+        return Message(self._key(after), value, None, unsent is not None)
 
-    def _key(self, change: Change, image: _Image) -> bytes | None:
-        if not self._key_places:
-            return None
-        key = {}
-        for name, place in self._key_places:
-            key[name] = image[place]
-        try:
-            return encode(key).join(self._key_frame)
-        except TypeError:
+    def _key(self, image: _Image) -> bytes | None:
+        values = self._pick_key(image)
+        return encode(self._key_object(*values)).join(self._key_frame) if values else None
+
+    def _require_key(self, change: Change, image: _Image) -> None:
+        if NOT_SENT in self._pick_key(image):
             raise YbxError(
                 Code.TARGET_TABLE_UNSUITABLE,
                 f"the {change.op} of {self.layout.name} at {change.position} lacks a part of the key "
-                f"({', '.join(map(display_name, key))})",
+                f"({', '.join(map(display_name, self._key_names))})",
                 "key the table's messages on columns that the source always sends",
-            ) from None
+            )
