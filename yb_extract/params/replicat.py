@@ -68,6 +68,11 @@ class ReplicatSettings(GroupSettings):
     def is_kafka(self) -> bool:
         return self.targetdb.get_secret_value().startswith(KAFKA_SCHEME)
 
+    @property
+    def records_per_commit(self) -> int:
+        """An open transaction locks nothing in Kafka, and sending pauses for each commit."""
+        return 500_000 if self.is_kafka and "group_rows" not in self.model_fields_set else self.group_rows
+
     def connection_options(self) -> dict[str, str]:
         """For libpq alone: this holds the password."""
         return self._login_to(self.targetdb)

@@ -92,10 +92,18 @@ class Delivery:
             await self._deliver(piece)
         if self._is_whole:
             self._delivered_micros = batch.commit_micros
-            is_full = self._open_records >= self._replicat.settings.group_rows
-            is_old = time.monotonic() - self._opened_at > _LONGEST_GROUP_SECONDS
-            if is_full or is_old or not self._open_records:
+            if self._is_commit_due():
                 await self._commit()
+
+    def _is_commit_due(self) -> bool:
+        is_full = self._open_records >= self._replicat.settings.records_per_commit
+        is_old = time.monotonic() - self._opened_at > _LONGEST_GROUP_SECONDS
+        return is_full or is_old or not self._open_records
+
+    def _needs_own_commit(self, records: list[Record]) -> bool:
+        """For a piece that stands alone. In Kafka, a transaction need not do so for its size."""
+        is_kafka = self._replicat.settings.is_kafka
+        return not is_kafka or self._is_commit_due() or TableEvent in map(type, records)
 
     async def _deliver(self, piece: Piece) -> None:
         records = piece.records
@@ -103,7 +111,7 @@ class Delivery:
             self._refuse_unmapped_partitions(records)
             if records[0].position == self._late_opening:
                 records = _as_stale(records)
-            if self._is_whole:
+            if self._is_whole and self._needs_own_commit(records):
                 await self._commit()
         if self._suspect:
             is_first = self._delivered is None and self.committed == self._suspect.after
@@ -113,7 +121,7 @@ class Delivery:
         await self.target.deliver(records)
         self._open_records += len(records)
         self._delivered, self._is_whole = records[-1].position, piece.ends_whole
-        if piece.stands_alone and piece.ends_whole:
+        if piece.stands_alone and piece.ends_whole and self._needs_own_commit(records):
             await self._commit()
 
     async def _commit(self) -> None:
