@@ -108,6 +108,8 @@ class ReplicatProgram:
             raise YbxError(Code.PARAMETER_INVALID, "EXTTRAIL cannot change while running")
         if replicat.settings.targetdb != self._replicat.settings.targetdb:
             raise YbxError(Code.PARAMETER_INVALID, "TARGETDB cannot change while running")
+        if replicat.settings.topic_prefix != self._replicat.settings.topic_prefix:
+            raise YbxError(Code.PARAMETER_INVALID, "TOPICPREFIX cannot change while running")
         self._replicat = replicat
 
     def describe(self, status: Status) -> bool:

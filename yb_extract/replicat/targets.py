@@ -23,7 +23,7 @@ def make_target(replicat: Replicat, tally: Tally, memory: Memory) -> Target:
     if _is_kafka(replicat):
         from yb_extract.replicat.kafka.target import KafkaTarget
 
-        return KafkaTarget(replicat, tally)
+        return KafkaTarget(replicat, tally, memory)
     return DatabaseTarget(replicat, tally, memory)
 
 
@@ -32,7 +32,7 @@ async def check(replicat: Replicat, tables: list[Table]) -> tuple[str, list[Find
     if _is_kafka(replicat):
         from yb_extract.replicat.kafka import commands
 
-        return "Kafka", await commands.check(replicat)
+        return "Kafka", await commands.check(replicat, tables)
     return await database.check(replicat, tables)
 
 

@@ -1,5 +1,6 @@
 """Each change once, in order for each key, whatever dies."""
 
+import asyncio
 import random
 import time
 from collections import defaultdict
@@ -8,9 +9,15 @@ import pytest
 
 from tests.integration.kafka.consumer import table_from
 from tests.integration.kafka.withholding import WithholdingProxy
-from tests.support.trails import table, writing
+from tests.support.trails import encode_tuple, table, writing
 from tests.support.waiting import wait_for
 from tests.support.workload import writers
+from yb_extract.errors import YbxError
+from yb_extract.params.home import Home
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.kafka.target import KafkaTarget
+from yb_extract.replicat.tally import Tally
+from yb_extract.replicat.target import Memory
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
@@ -62,8 +69,9 @@ def test_a_withheld_acknowledgement_holds_the_position_back(trail, replicat_of, 
     """Field failure 7."""
     with writing(trail) as scribe:
         scribe.describe(table(2, "b"))
-        scribe.insert(1, "withhold this")
-        scribe.insert(2, relation_id=2)
+        scribe.begin(1, "withhold this")
+        scribe.buffer.append(b"I\0\0\0\2N" + encode_tuple("2", "v"))
+        scribe.commit(1)
     replicat = replicat_of(trail)
     with WithholdingProxy(broker.proxy_port, broker.proxied_port, b"withhold this"):
         url = f"kafka://127.0.0.1:{broker.proxy_port}"
@@ -89,6 +97,25 @@ def test_a_second_copy_fences_off_the_first(trail, replicat_of, tmp_path):
         wait_for(lambda: len(second.ids()) >= 2)
         second.stop()
     assert second.ids() == [1, 2]
+
+
+def test_an_older_copy_that_reconnects_gives_way(trail, replicat_of, tmp_path):
+    async def session(replicat, memory):
+        target = KafkaTarget(Replicat.load(Home(replicat.home), "REP1"), Tally(), memory)
+        try:
+            await target.open()
+        finally:
+            await target.close()
+
+    with writing(trail) as scribe:
+        older, memory = replicat_of(trail), Memory()
+        for _ in range(2):
+            asyncio.run(session(older, memory))
+        newer = replicat_of(trail, home=tmp_path / "another machine").start()
+        with pytest.raises(YbxError, match="YBX-7005"):
+            asyncio.run(session(older, memory))
+        scribe.insert(1)
+        newer.wait_until(lambda: newer.ids() == [1])
 
 
 def test_the_position_is_read_up_to_the_true_end_of_its_topic(trail, replicat_of, broker):
@@ -125,3 +152,10 @@ def test_the_position_is_read_up_to_the_true_end_of_its_topic(trail, replicat_of
     replicat.run("unregister", "--yes")
     replicat.catch_up()
     assert replicat.ids() == [1, 2, 1, 2]
+
+    broker.admin.delete_topics([topic])[topic].result()
+    wait_for(lambda: not broker.topics(topic))
+    assert "which held the position, was deleted" in replicat.catch_up(expect=3).stderr
+    replicat.run("unregister", "--yes")
+    replicat.catch_up()
+    assert replicat.ids() == [1, 2] * 3

@@ -14,7 +14,7 @@ from yb_extract.params.home import Home
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.kafka.target import KafkaTarget
 from yb_extract.replicat.tally import Tally
-from yb_extract.replicat.target import Stored
+from yb_extract.replicat.target import Memory, Stored
 from yb_extract.trail import TrailReader
 
 pytestmark = pytest.mark.xdist_group("kafka")
@@ -51,7 +51,7 @@ def test_a_transaction_that_outlasts_its_timeout(trail, replicat_of, broker):
     with writing(trail) as scribe:
         scribe.insert(1)
     replicat = replicat_of(trail).configure(properties="transaction.timeout.ms=1500")
-    target = KafkaTarget(Replicat.load(Home(replicat.home), "REP1"), Tally())
+    target = KafkaTarget(Replicat.load(Home(replicat.home), "REP1"), Tally(), Memory())
     with pytest.raises(YbxError, match=r"longer to send than the 1\.5 s") as raised:
         asyncio.run(dawdle(target, list(TrailReader(trail))))
     assert raised.value.code == Code.BROKER_REFUSED

@@ -149,9 +149,31 @@ def test_keyless_tables_and_changed_keys(postgres, pg_extract, replicat, broker)
     replicat.configure(f"{options}\nMAP public.t, TARGET public.t, KEYCOLS (v);")
     assert "KEYCOLS names v, which a delete from public.t does not have" in replicat.catch_up(expect=3).stderr
     replicat.configure(f"{options}\nMAP public.t, TARGET public.coded;")
+    assert "are both mapped to topic" in replicat.run("check", expect=1).stdout
     assert "are both mapped to topic" in replicat.catch_up(expect=3).stderr
 
     assert "the key of public.t changed" in replicat.configure(options).catch_up().stderr
     assert [(m.key, m.value["op"]) for m in replicat.read("log")] == [(None, op) for op in "ccdd"]
     assert broker.setting(replicat.topic("log"), "cleanup.policy") == "delete"
     assert table_from(replicat.read("coded")) == postgres.rows("coded")
+
+
+def test_a_topic_that_missed_changes_is_stale_until_a_reload(postgres, pg_extract, replicat, broker):
+    def deliver(change, lines=""):
+        postgres.sql(change)
+        pg_extract.catch_up()
+        said = replicat.configure(lines).catch_up().stderr
+        events = broker.read(f"{replicat.prefix}-schemas")
+        return "the MAP of public.t changed" in said, events[-1].value["state"]
+
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_extract.register()
+    assert deliver("INSERT INTO t VALUES (1)") == (False, "live")
+    deliver("INSERT INTO t VALUES (2)", 'MAPEXCLUDE public."t"')
+    assert deliver("INSERT INTO t VALUES (3)") == (True, "stale")
+    assert deliver("ALTER TABLE t ADD v text") == (True, "stale")
+    assert deliver("ALTER TABLE t ADD n int DEFAULT (random() * 9)::int")[1] == "live"
+    assert table_from(replicat.read("t")) == postgres.rows("t")
+    assert deliver("INSERT INTO t VALUES (4)") == (False, "live")
+    assert deliver("ALTER TABLE t RENAME id TO number") == (False, "stale")
+    assert deliver("TRUNCATE t") == (False, "live")

@@ -11,8 +11,10 @@ from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.kafka import position
 from yb_extract.replicat.kafka.config import KafkaConfig
 from yb_extract.replicat.kafka.link import Link
+from yb_extract.replicat.kafka.outlets import Owners
 from yb_extract.replicat.kafka.sender import Sender
 from yb_extract.replicat.kafka.topics import Topics
+from yb_extract.trail.state import Table
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 15
@@ -26,22 +28,24 @@ async def _with_link(replicat: Replicat, work: Callable[[Link], T]) -> T:
         link.is_closing.set()
 
 
-async def check(replicat: Replicat) -> list[Finding]:
+async def check(replicat: Replicat, tables: list[Table]) -> list[Finding]:
     """Changes nothing, and so does not try the transactional id: that would fence off a running Replicat."""
     try:
-        return await _with_link(replicat, lambda link: list(_findings(link)))
+        return await _with_link(replicat, lambda link: list(_findings(replicat, tables, link)))
     except YbxError as failure:
         problems = failure.errors if isinstance(failure, Problems) else [failure]
         return [Finding("error", problem, stops=True) for problem in problems]
 
 
-def _findings(link: Link) -> Iterator[Finding]:
+def _findings(replicat: Replicat, tables: list[Table], link: Link) -> Iterator[Finding]:
     config = link.config
+    Owners(replicat.routes, config.prefix).admit_live(tables)
     Sender(link)  # the library judges the properties
     topics = Topics(link)
     if (replicas := config.settings.topic_replicas or 0) > topics.broker_count:
         message = f"TOPICOPTIONS asks for {replicas} replicas, and the brokers number {topics.broker_count}"
         yield error(Code.BROKER_REFUSED, message, "lower REPLICAS, or bring the missing brokers back")
+    position.require_not_deleted(replicat, config, topics)
     if config.position_topic in topics:
         position.require_lasting(topics, config.position_topic)
     if config.schema_topic in topics and topics.cleanup_policy(config.schema_topic) != {"compact"}:

@@ -17,7 +17,7 @@ _SECRET = re.compile(r"password|passphrase|secret|jaas|\.pem$|oauthbearer\.confi
 _QUEUE_BYTES = 64 << 20
 _PRODUCER_DEFAULTS = {
     "compression.type": "lz4",
-    "linger.ms": 20,  # a commit does not wait for it
+    "linger.ms": 100,  # a commit does not wait for it
     "message.max.bytes": _QUEUE_BYTES,  # so that the topic's own limit decides
     "partitioner": "murmur2_random",  # Java's
     "queue.buffering.max.kbytes": _QUEUE_BYTES >> 10,

@@ -48,14 +48,18 @@ def translate(error: KafkaError, url: str, doing: str, detail: str) -> YbxError:
     if is_login_refused(error):
         fix = "check USERID, PASSWORD and the security settings in KAFKAPROPERTIES"
         return YbxError(Code.LOGIN_REFUSED, f"cannot log in to {url}: {detail}", fix)
-    if error.code() in FENCED:
-        fix = "run one copy; two different Replicats need different names or a different TOPICPREFIX"
-        return YbxError(Code.OTHER_REPLICAT, f"a newer copy of this Replicat has taken over on {url}", fix)
-    if error.code() in PASSING | _LOGIN:
+    # Being fenced off settles nothing: the next session finds out whose the position is.
+    if error.code() in PASSING | FENCED | _LOGIN:
         return PassingFault(Code.CONNECTION_LOST, f"cannot {doing} on {url}: {detail}", "check the brokers")
     fix = next((fix for codes, fix in _FIXES.items() if error.code() in codes), "mend that cause")
     message = f"cannot {doing} on {url}: {detail} ({error.name()})"
     return YbxError(Code.BROKER_REFUSED, message, f"{fix}; then `yb-extract start NAME`")
+
+
+def displaced(url: str) -> YbxError:
+    message = f"a newer copy of this Replicat has taken over on {url}, or it was unregistered"
+    fix = "run one copy; two different Replicats need different names or a different TOPICPREFIX"
+    return YbxError(Code.OTHER_REPLICAT, message, fix)
 
 
 def outlasted(seconds: float) -> YbxError:

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.formats.messages import Format, TableFormat
+from yb_extract.formats.names import topic_name
+from yb_extract.params.mapping import Route, TableMap
 from yb_extract.params.names import Name
-from yb_extract.params.replicat import ReplicatSettings
+from yb_extract.replicat.kafka.config import KafkaConfig
 from yb_extract.replicat.kafka.sender import BY_KEY, Sender
+from yb_extract.replicat.kafka.standings import Standings
 from yb_extract.replicat.kafka.topics import COMPACTED, KEPT_WHOLE, Topics
 from yb_extract.trail import Layout
 from yb_extract.trail.layout import display_name
+from yb_extract.trail.state import Table, TableState
 
 log = logging.getLogger(__name__)
 _FULL, _CHANGE = "f", "c"
@@ -41,37 +45,55 @@ def message_key(layout: Layout, key_columns: tuple[str, ...]) -> tuple[str, ...]
     return key_columns or layout.key
 
 
+class Owners:
+    """A topic has one table, since another's truncate would remove its rows."""
+
+    def __init__(self, table_map: TableMap, prefix: str) -> None:
+        self._table_map, self._prefix = table_map, prefix
+        self._by_target: dict[Name, Name] = {}
+
+    def admit(self, name: Name) -> Route | None:
+        route = self._table_map.route(name)
+        if route and (owner := self._by_target.setdefault(route.target, name)) != name:
+            topic = topic_name(self._prefix, route.target)
+            message = f"{display_name(*owner)} and {display_name(*name)} are both mapped to topic {topic}"
+            raise YbxError(Code.TARGET_TABLE_UNSUITABLE, message, "give each table a TARGET of its own")
+        return route
+
+    def admit_live(self, tables: list[Table]) -> None:
+        """An idle table owns its topic too."""
+        for table in tables:
+            if table.state == TableState.LIVE:
+                self.admit(table.name)
+
+
 class Outlets:
-    def __init__(self, settings: ReplicatSettings, topics: Topics, sender: Sender, form: Format) -> None:
-        self._settings = settings
-        self._table_map = settings.table_map()
+    def __init__(
+        self, config: KafkaConfig, topics: Topics, sender: Sender, form: Format, standings: Standings
+    ) -> None:
+        self._standings = standings
+        self._settings = config.settings
         self._topics = topics
         self._sender = sender
         self._form = form
-        self._owners: dict[str, Name] = {}
+        self.owners = Owners(config.settings.table_map(), config.prefix)
         self.by_name: dict[Name, Outlet | None] = {}
         """None for a table that is not mapped."""
-        self.warnings: dict[tuple[str, str], YbxError] = {}
+        self.warnings: dict[str, YbxError] = {}
 
     def find(self, layout: Layout, *, is_announced: bool = False) -> Outlet | None:
         """Creates the topic if need be. `is_announced` says that no earlier row is missing from a new one."""
         name = layout.schema, layout.table
         if name in self.by_name:
             return self.by_name[name]
-        if not (route := self._table_map.route(name)):
+        if not (route := self.owners.admit(name)):
             return self.by_name.setdefault(name, None)
         outlet = Outlet(self._topics.name_for(route.target), route.key_columns)
-        if (owner := self._owners.setdefault(outlet.topic, name)) != name:
-            raise YbxError(
-                Code.TARGET_TABLE_UNSUITABLE,
-                f"{display_name(*owner)} and {layout.name} are both mapped to topic {outlet.topic}",
-                "give each table a TARGET of its own",
-            )
         if outlet.topic not in self._topics:
             self._create(outlet, layout)
             if not is_announced:
                 message = f"topic {outlet.topic} is new, and lacks the earlier rows of {layout.name}"
-                self.warn(outlet, "incomplete", message, f"`yb-extract reload` {layout.name} at the Extract")
+                self._standings.ask_for_reload(name, message)
         self._sender.prepare(outlet.topic)
         return self.by_name.setdefault(name, outlet)
 
@@ -100,8 +122,6 @@ class Outlets:
     def _end_compaction(self, outlet: Outlet, why: str, fix: str) -> None:
         if self._topics.end_compaction(outlet.topic):
             message = f"topic {outlet.topic} is no longer compacted, since {why}"
-            self.warn(outlet, "compaction", message, f"{fix}, reload it, and turn compaction on again")
-
-    def warn(self, outlet: Outlet, kind: str, message: str, fix: str) -> None:
-        self.warnings[outlet.topic, kind] = YbxError(Code.TARGET_CAVEAT, message, fix)
-        log.warning("%s", self.warnings[outlet.topic, kind])
+            fix = f"{fix}, reload it, and turn compaction on again"
+            self.warnings[outlet.topic] = YbxError(Code.TARGET_CAVEAT, message, fix)
+            log.warning("%s", self.warnings[outlet.topic])

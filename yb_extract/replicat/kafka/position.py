@@ -4,14 +4,21 @@ A consumer group's offset would be simpler to keep, but it expires after a week 
 """
 
 from contextlib import closing
+from typing import Self
 
 import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.params.mapping import MapRule, TableMap
+from yb_extract.params.names import TablePattern
+from yb_extract.params.replicat import ReplicatSettings
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.kafka.config import KafkaConfig
 from yb_extract.replicat.kafka.link import TURN_SECONDS, Link
 from yb_extract.replicat.kafka.topics import COMPACTED, Topics
+from yb_extract.trail.marks import read_mark
 
 # Only closed segments are compacted, so they are kept small.
 TOPIC_CONFIG = COMPACTED | {"segment.bytes": str(16 << 20), "unclean.leader.election.enable": "false"}
@@ -20,12 +27,43 @@ _FIRST_LOOK_BACK = 16
 _START_OVER = "`yb-extract unregister NAME` forgets the position, so that the whole trail is sent again"
 
 
+class Maps(Struct, frozen=True):
+    """The MAP and MAPEXCLUDE statements under which the topics were written."""
+
+    rules: list[tuple[str, str, tuple[str, ...]]]
+    excluded: list[str]
+
+    @classmethod
+    def of(cls, settings: ReplicatSettings) -> Self:
+        rules = [(str(rule.source), str(rule.target), rule.key_columns) for rule in settings.maps]
+        return cls(rules, [str(pattern) for pattern in settings.excluded_maps])
+
+    def table_map(self) -> TableMap:
+        parse = TablePattern.from_argument
+        rules = [MapRule(parse(source), parse(target), key) for source, target, key in self.rules]
+        return TableMap(rules, map(parse, self.excluded))
+
+
 class Saved(Struct, frozen=True):
     trail_id: str
-    position: str
+    position: str | None
+    """None until the first records are committed."""
     format: str
+    run: str
+    """The process that started last, which alone may deliver."""
+    maps: Maps
     not_live: list[tuple[str, str, str, str]] = []
     """Schema, table, state and reason."""
+    to_reload: list[tuple[str, str, str]] = []
+    """Schema, table and reason."""
+
+
+def require_not_deleted(replicat: Replicat, config: KafkaConfig, topics: Topics) -> None:
+    """Without its topic we would start again, and send a second time all that the other topics hold."""
+    mark = read_mark(replicat.trail, replicat.name)
+    if mark and mark.position and config.schema_topic in topics and config.position_topic not in topics:
+        message = f"topic {config.position_topic}, which held the position, was deleted"
+        raise YbxError(Code.POSITION_INVALID, message, _START_OVER)
 
 
 def require_lasting(topics: Topics, name: str) -> None:
@@ -52,13 +90,16 @@ def read_saved(link: Link, topics: Topics) -> Saved | None:
         saved: Saved | None = msgspec.json.decode(b"null" if value is None else value, type=Saved | None)
     except ValueError:
         raise YbxError(Code.POSITION_INVALID, f"topic {name} ends in no position", _START_OVER) from None
-    if saved and saved.format != link.config.message_format:
+    return saved
+
+
+def require_format(saved: Saved, message_format: str) -> None:
+    if saved.position and saved.format != message_format:
         raise YbxError(
             Code.TARGET_TABLE_UNSUITABLE,
             f"the topics were written in the format {saved.format}, and FORMAT now names another",
             "put FORMAT back, or write new topics under another TOPICPREFIX",
         )
-    return saved
 
 
 def _last_committed(link: Link, consumer: Consumer, offsets: range) -> bytes | None:

@@ -8,7 +8,7 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka import Message as Report
 
-from yb_extract.errors import Code, YbxError
+from yb_extract.errors import YbxError
 from yb_extract.formats.messages import Message
 from yb_extract.replicat.kafka import faults
 from yb_extract.replicat.kafka.link import TURN_SECONDS, Link
@@ -139,8 +139,7 @@ class Sender:
         return self._problem(doom or cause, doing)
 
     def _problem(self, error: KafkaError, doing: str) -> YbxError:
-        problem = self._link.problem(error, doing)
         # The broker ends an overdue transaction by fencing its producer.
-        if problem.code == Code.OTHER_REPLICAT and self._is_overdue():
+        if error.code() in faults.FENCED and self._is_overdue():
             return faults.outlasted(self._longest_seconds)
-        return problem
+        return self._link.problem(error, doing)

@@ -1,46 +1,77 @@
 """One fenced session with the brokers: records in, transactions out. It blocks, so it has its own thread."""
 
 import time
+from contextlib import suppress
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from yb_extract.errors import YbxError
 from yb_extract.formats.choice import choose_format, newest_header
 from yb_extract.formats.messages import Message, encode
 from yb_extract.formats.plain import plain_document
 from yb_extract.params.names import Name
-from yb_extract.replicat.kafka import position
+from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.kafka import faults, position
 from yb_extract.replicat.kafka.link import Link
 from yb_extract.replicat.kafka.outlets import Outlet, Outlets
-from yb_extract.replicat.kafka.position import Saved
+from yb_extract.replicat.kafka.position import Maps, Saved
 from yb_extract.replicat.kafka.sender import Sender
+from yb_extract.replicat.kafka.standings import Standings
 from yb_extract.replicat.kafka.topics import COMPACTED, Topics
-from yb_extract.replicat.target import Stored
-from yb_extract.trail import Change, Position, Record, TableEvent
+from yb_extract.replicat.target import Memory, Stored
+from yb_extract.trail import Change, Layout, Position, Record, TableEvent
+from yb_extract.trail.state import TableState
 
 
 class Session:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, replicat: Replicat, memory: Memory) -> None:
         self._link = link
+        self._replicat = replicat
+        self._memory = memory
         self._config = config = link.config
         self._sender = Sender(link)
         self._topics = Topics(link)
-        self._form = choose_format(config.message_format, config.prefix, newest_header(config.settings.trail))
-        self.outlets = Outlets(config.settings, self._topics, self._sender, self._form)
-        self.not_live: dict[Name, tuple[str, str]] = {}
-        """Each such table's state and the reason for it."""
+        self._header = newest_header(config.settings.trail)
+        self._form = choose_format(config.message_format, config.prefix, self._header)
+        self._maps = Maps.of(config.settings)
+        self.standings = Standings()
+        self.outlets = Outlets(config, self._topics, self._sender, self._form, self.standings)
 
     def open(self) -> Stored | None:
+        tables = []
+        with suppress(YbxError):  # what lies before damage at the trail's end can still be delivered
+            tables = self._replicat.trail_tables()
+        self.outlets.owners.admit_live(tables)
+        position.require_not_deleted(self._replicat, self._config, self._topics)
         self._topics.create(self._config.position_topic, position.TOPIC_CONFIG, partitions=1)
         self._topics.create(self._config.schema_topic, COMPACTED, partitions=1)
         position.require_lasting(self._topics, self._config.position_topic)
         self._sender.fence()
         saved = position.read_saved(self._link, self._topics)
+        if self._memory.has_claimed and (saved is None or saved.run != self._memory.run):
+            raise faults.displaced(self._config.url)
         self._sender.prepare(self._config.position_topic)
         self._sender.prepare(self._config.schema_topic)
-        if saved is None:
-            return None
-        self.not_live = {(schema, table): (state, reason) for schema, table, state, reason in saved.not_live}
-        return Stored(saved.trail_id, Position.parse(saved.position))
+        stored = Stored(saved.trail_id, Position.parse(saved.position)) if saved and saved.position else None
+        if stored and stored.trail_id != self._header.trail_id:
+            return stored  # to be refused, and the position's owner goes on
+        if saved and stored:
+            self._resume(saved)
+        if not self._memory.has_claimed:
+            self._save(stored.position if stored else None)
+            self._memory.has_claimed = True
+        return stored
+
+    def _resume(self, saved: Saved) -> None:
+        position.require_format(saved, self._config.message_format)
+        standings = self.standings
+        standings.in_trail = {(schema, table): (state, why) for schema, table, state, why in saved.not_live}
+        for schema, table, why in saved.to_reload:
+            standings.ask_for_reload((schema, table), why)
+        if saved.maps != self._maps:
+            tables = [table.name for table in self._replicat.trail_tables()]
+            standings.compare_maps(saved.maps.table_map(), self._replicat.routes, tables)
 
     def deliver(self, records: list[Record]) -> None:
         self._form.set_clock(time.time_ns() // 1000)
@@ -60,6 +91,7 @@ class Session:
             return
         if (form := outlet.format) is None or form.layout is not layout:
             form = self.outlets.format_for(outlet, layout)
+            self._call_stale(outlet, layout, change.position)
         counts = outlet.counts
         for message in form.messages(change):
             if message.is_partial and not outlet.takes_partial_rows:
@@ -69,31 +101,37 @@ class Session:
         counts[change.op] += 1
 
     def _event(self, event: TableEvent) -> None:
-        layout = event.layout
+        layout, name = event.layout, event.layout.qualified_name
         had_rows = event.op == "layout" and event.state == "live" and bool(layout.changes)
-        if not (outlet := self.outlets.find(layout, is_announced=not had_rows)):
+        if not (outlet := self.outlets.find(layout, is_announced=not had_rows and event.op != "load_end")):
             return
         outlet.takes_partial_rows = False  # compaction is often turned back on around a reload
         if event.op in ("truncate", "load_begin"):
             message = self.outlets.format_for(outlet, layout).cleared(event)
             for partition in range(self._topics.partition_count(outlet.topic)):
                 self._sender.send(outlet.topic, message, partition)
-            for kind in ("incomplete", "key"):
-                self.outlets.warnings.pop((outlet.topic, kind), None)
+        was_stale = name in self.standings.to_reload
+        self.standings.follow(event)
         if event.op == "truncate":
             outlet.counts["truncate"] += 1
+            if was_stale and name not in self.standings.in_trail:
+                self._publish(outlet, replace(event, op="layout"))
+                self._publish(outlet, replace(event, op="load_end"))
             return
         if had_rows and _changes_key(event, outlet):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
-            self.outlets.warn(outlet, "key", why, f"`yb-extract reload` {layout.name} at the Extract")
+            self.standings.ask_for_reload(name, why)
         if event.op == "load_begin":  # a table that is mapped late has had no layout yet
             self._publish(outlet, replace(event, op="layout"))
         self._publish(outlet, event)
-        name = layout.schema, layout.table
-        if event.state == "live" or event.is_drop:
-            self.not_live.pop(name, None)
-        elif event.op != "layout" or name not in self.not_live:
-            self.not_live[name] = str(event.state), event.reason
+        self._call_stale(outlet, layout, event.position)
+
+    def _call_stale(self, outlet: Outlet, layout: Layout, at: Position) -> None:
+        """Consumers learn of a topic that is out of step as they do of a gap in the trail."""
+        if reason := self.standings.to_reload.get(layout.qualified_name):
+            gap = TableEvent("gap", at, layout, datetime.now(UTC), reason, TableState.STALE)
+            self._publish(outlet, replace(gap, op="layout"))
+            self._publish(outlet, gap)
 
     def _publish(self, outlet: Outlet, event: TableEvent) -> None:
         """Compaction keeps each of a table's layouts, and the last of its other events."""
@@ -103,17 +141,27 @@ class Session:
 
     def commit(self, stored: Stored) -> dict[Name, dict[str, int]]:
         """Returns what the transaction held."""
-        not_live = [(*name, *standing) for name, standing in self.not_live.items()]
-        saved = Saved(stored.trail_id, str(stored.position), self._config.message_format, not_live)
-        with self._sender.in_transaction():
-            self._sender.send(self._config.position_topic, Message(position.KEY, encode(saved)), 0)
-        self._sender.commit()
+        self._save(stored.position)
         counts = {}
         for name, outlet in self.outlets.by_name.items():
             if outlet and outlet.counts:
                 counts[name] = dict(outlet.counts)
                 outlet.counts.clear()
         return counts
+
+    def _save(self, at: Position | None) -> None:
+        saved = Saved(
+            self._header.trail_id,
+            str(at) if at else None,
+            self._config.message_format,
+            self._memory.run,
+            self._maps,
+            [(*name, *standing) for name, standing in self.standings.in_trail.items()],
+            [(*name, reason) for name, reason in self.standings.to_reload.items()],
+        )
+        with self._sender.in_transaction():
+            self._sender.send(self._config.position_topic, Message(position.KEY, encode(saved)), 0)
+        self._sender.commit()
 
     def rest(self) -> None:
         self._sender.rest()

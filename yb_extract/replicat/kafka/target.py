@@ -10,7 +10,7 @@ from yb_extract.replicat.kafka.config import KafkaConfig
 from yb_extract.replicat.kafka.link import Link
 from yb_extract.replicat.kafka.session import Session
 from yb_extract.replicat.tally import Tally
-from yb_extract.replicat.target import Stored
+from yb_extract.replicat.target import Memory, Stored
 from yb_extract.service.status import Status, TableStatus
 from yb_extract.trail import Record
 
@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 
 class KafkaTarget:
-    def __init__(self, replicat: Replicat, tally: Tally) -> None:
+    def __init__(self, replicat: Replicat, tally: Tally, memory: Memory) -> None:
+        self._replicat = replicat
+        self._memory = memory
         self._tally = tally
         self._link = Link(KafkaConfig.load(replicat.settings))
         self._thread = ThreadPoolExecutor(1, "kafka")
@@ -26,7 +28,7 @@ class KafkaTarget:
 
     async def _run(self, call: Callable[[Session], T]) -> T:
         def in_thread() -> T:
-            self._session = self._session or Session(self._link)
+            self._session = self._session or Session(self._link, self._replicat, self._memory)
             return call(self._session)
 
         return await asyncio.wrap_future(self._thread.submit(in_thread))
@@ -61,9 +63,10 @@ class KafkaTarget:
         status.target, status.waiting_for = self._link.config.url, self._link.waiting_for
         if not (session := self._session):
             return
-        outlets, not_live = dict(session.outlets.by_name), dict(session.not_live)
+        outlets, not_live = dict(session.outlets.by_name), session.standings.not_live()
         topics = {name: outlet.topic for name, outlet in outlets.items() if outlet}
-        status.warnings = [warning.as_json() for warning in list(session.outlets.warnings.values())]
+        warnings = [*session.standings.warnings(), *list(session.outlets.warnings.values())]
+        status.warnings = [warning.as_json() for warning in warnings]
         status.tables = [
             TableStatus(*name, *not_live.get(name, ("live", "")), target=topics.get(name))
             for name in sorted({*topics, *not_live, *self._tally.committed})
