@@ -38,6 +38,7 @@ class Code(IntEnum):
     REFRESH_INTERVAL_UNKNOWN = 3010
     SERVER_CAVEAT = 3011
     TABLE_COVERAGE = 3012
+    TABLE_OPTION_CAVEAT = 3013
 
     SLOT_MISSING = 4001
     SLOT_MOVED = 4002
@@ -81,7 +82,7 @@ class Code(IntEnum):
 
 
 class Retry(Enum):
-    """What a running Extract does about an error."""
+    """What a running Extract or Replicat does about an error."""
 
     NEVER = auto()
     A_FEW_TIMES = auto()
@@ -112,7 +113,7 @@ class YbxError(Exception):
 
 
 class PassingFault(YbxError):
-    """Trouble that usually ends by itself, so a running Extract retries for as long as it takes."""
+    """Trouble that usually ends by itself, so it is retried for as long as it takes."""
 
     retry = Retry.ALWAYS
 

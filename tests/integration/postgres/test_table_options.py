@@ -35,8 +35,11 @@ def test_check_refuses_lists_that_do_not_fit_and_shows_what_each_pattern_matches
         "TABLEEXCLUDE public.tmp matches 1\n  public.tmp\n",
     ):
         assert expected in shown
-    matches = json.loads(pg_extract.run("check", "--json", expect=1).stdout)["matches"]
-    assert matches[3]["tables"] == [{"table": "public.fine", "captured": True, "left_out": ["ssn"]}]
+    report = json.loads(pg_extract.run("check", "--json", expect=1).stdout)
+    about_options = [found["message"] for found in report["findings"] if found["code"] == "YBX-3013"]
+    assert any("lists dob" in message for message in about_options)
+    assert any("whole old rows" in message for message in about_options)
+    assert report["matches"][3]["tables"] == [{"table": "public.fine", "captured": True, "left_out": ["ssn"]}]
     pg_extract.run("register", expect=3)
 
 

@@ -22,7 +22,9 @@ def findings(facts: Survey) -> Iterator[Finding]:
         rule.ignored & {"delete", "truncate"} for rule in facts.settings.table_rules
     ):
         message = "a load starts a table's copy afresh, without the rows that an IGNORE switch has kept in it"
-        yield warning(Code.TABLE_COVERAGE, message, "to decide on each load yourself, write NOAUTORELOAD")
+        yield warning(
+            Code.TABLE_OPTION_CAVEAT, message, "to decide on each load yourself, write NOAUTORELOAD"
+        )
 
 
 def captured_layout(facts: Survey, table: CatalogTable) -> Layout:
@@ -59,7 +61,9 @@ def _absent_columns(facts: Survey) -> Iterator[Finding]:
             message = (
                 f"TABLE {rule.pattern} lists {', '.join(absent)}, and matches no table with such a column"
             )
-            yield warning(Code.TABLE_COVERAGE, message, "if it is misspelt or was renamed, correct the list")
+            yield warning(
+                Code.TABLE_OPTION_CAVEAT, message, "if it is misspelt or was renamed, correct the list"
+            )
 
 
 def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
@@ -69,7 +73,7 @@ def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
             f"a switch asks for whole old rows of {table.display_name}, and the server does not send them"
         )
         yield warning(
-            Code.TABLE_COVERAGE, message, f"ALTER TABLE {sql.name(*table.name)} REPLICA IDENTITY FULL"
+            Code.TABLE_OPTION_CAVEAT, message, f"ALTER TABLE {sql.name(*table.name)} REPLICA IDENTITY FULL"
         )
     lists = facts.scope.shaper.lists(table.lineage)
     if lists and lists.key:
@@ -78,4 +82,4 @@ def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
         if not any(attnums.issuperset(unique) for unique in facts.unique_keys.get(table.relation_id, ())):
             message = f"no unique index on NOT NULL columns backs the KEYCOLS of {table.display_name}"
             fix = "add one: of rows that share a key, a reader keeps only one"
-            yield warning(Code.TABLE_COVERAGE, message, fix)
+            yield warning(Code.TABLE_OPTION_CAVEAT, message, fix)
