@@ -64,7 +64,8 @@ def _time(text: str) -> datetime:
 
 def _renderer(output: Format, trail: Path) -> "Callable[[list[Record]], Iterable[bytes]]":
     from yb_extract.cli import record_text
-    from yb_extract.formats.choice import choose_format, newest_header
+    from yb_extract.formats.choice import choose_format
+    from yb_extract.trail.file import newest_header
 
     if output in (Format.TEXT, Format.JSON):
         render = record_text.as_json if output == Format.JSON else record_text.as_text

@@ -11,18 +11,18 @@ from yb_extract.compare.results import TableResult
 from yb_extract.compare.rows import differing_rows
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.group import Group
-from yb_extract.replicat.database.inspection import Pair, read_pairs
 from yb_extract.replicat.database.links import linked_columns
 from yb_extract.replicat.database.monitor import Monitor
+from yb_extract.replicat.database.pairs import Pair, read_pairs
 from yb_extract.replicat.database.server import TargetServer
 from yb_extract.replicat.database.store import Store
-from yb_extract.replicat.feed import newest_header
 from yb_extract.replicat.group import Replicat
 from yb_extract.source import chunks, sql
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect, YugabyteDialect
 from yb_extract.source.faults import ServerError
 from yb_extract.source.server import Server, reach
+from yb_extract.trail.file import newest_header
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Name, Registration, TableState
 
@@ -32,7 +32,7 @@ _MOST_UNJUDGED_ROWS = 100_000
 
 def find_extract(replicat: Replicat) -> Group:
     replicat.require_database()
-    name = newest_header(replicat.trail).group
+    name = newest_header(replicat.settings.trail).group
     group = Group.load(replicat.home, name) if name in replicat.home.groups() else None
     if group is None or group.settings.trail.resolve() != replicat.settings.trail.resolve():
         message = f"{name} writes the trail {replicat.settings.trail}, and is not in {replicat.home.path}"
@@ -117,9 +117,9 @@ class _Comparison:
                 source, self._source.dialect, pair.source.name, self._publications
             )
             ours = Side(f"ONLY {sql.name(*pair.source.name)}", layout.column_names, key, condition)
-            names = (tuple(linked[name].name for name in part) for part in (layout.column_names, key))
-            theirs = Side(pair.table.own_rows, next(names), next(names))
-            await source.query(f"SELECT FROM {ours.table} LIMIT 1")
+            their_columns = tuple(linked[name].name for name in layout.column_names)
+            theirs = Side(pair.table.own_rows, their_columns, tuple(linked[name].name for name in key))
+            await source.query(f"SELECT FROM {ours.table} LIMIT 1")  # takes the snapshot
             sighting = Sighting(result, key, stored.position, time.time_ns() // 1000)
             digests = await _both(_digests(source, ours), _digests(target, theirs))
             result.source_rows, result.target_rows = (sum(map(_row_count, found)) for found in digests)

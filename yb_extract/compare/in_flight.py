@@ -53,9 +53,9 @@ class Sighting:
 
 async def discount_changes(trail: TrailLocation, sightings: list[Sighting]) -> None:
     waiting = {(sighting.result.schema, sighting.result.table): sighting for sighting in sightings}
-    feed = Feed(trail, min(sighting.position for sighting in sightings), notices_end=True)
+    start = min(sighting.position for sighting in sightings)
     moved_at, reached = time.monotonic(), 0
-    try:
+    async with Feed(trail, start, notices_end=True) as feed:
         while waiting:
             batch = await feed.next()
             for record in batch.records:
@@ -69,5 +69,3 @@ async def discount_changes(trail: TrailLocation, sightings: list[Sighting]) -> N
             elif time.monotonic() - moved_at > _PATIENCE_SECONDS:
                 message = "the Extract is running, but its trail stands still"
                 raise YbxError(Code.NOT_COMPARABLE, message, "see what `yb-extract info` says of it")
-    finally:
-        await feed.close()

@@ -7,7 +7,7 @@ from yb_extract.compare.results import RowDifference
 from yb_extract.trail.tuples import decode_copy_line
 
 _HASH = slice(32)
-_END = b"g"
+_END = b"g"  # sorts behind every hash
 
 
 class _Stream:

@@ -14,7 +14,7 @@ from yb_extract.params.parser import load_settings
 from yb_extract.params.settings import ExtractSettings
 from yb_extract.service import lock
 from yb_extract.service.folder import StateFolder
-from yb_extract.source.connection import Address
+from yb_extract.source.address import Address
 from yb_extract.trail.buffer import TrailBuffer
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import TrailEnd, find_end

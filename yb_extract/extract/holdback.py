@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 from yb_extract.trail.buffer import BLOCK_BYTES
-from yb_extract.trail.writer import disk_errors
+from yb_extract.trail.faults import disk_errors
 
 IN_MEMORY_BYTES = 8 << 20
 _HEADER = struct.Struct(">?I")

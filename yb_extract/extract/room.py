@@ -3,9 +3,9 @@
 import os
 
 from yb_extract.errors import Code, PassingFault
+from yb_extract.trail.faults import disk_errors
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import TrailEnd
-from yb_extract.trail.writer import disk_errors
 
 _RESERVE_BYTES = 64 << 20
 _LARGEST_RESERVE_SHARE = 0.05

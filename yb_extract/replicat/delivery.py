@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.cutter import Cutter, Piece
-from yb_extract.replicat.feed import Batch, Feed, newest_header, opening_after_purge
+from yb_extract.replicat.feed import Batch, Feed, opening_after_purge
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.suspect import Suspect
 from yb_extract.replicat.tally import Tally
 from yb_extract.replicat.target import Stored, Target
 from yb_extract.trail import Position, Record, TableEvent
+from yb_extract.trail.file import newest_header
 from yb_extract.trail.marks import read_mark, set_mark
 from yb_extract.trail.state import TableState
 
@@ -45,8 +46,8 @@ class Delivery:
 
     async def run(self, interrupted: asyncio.Event, catch_up_to_micros: int | None) -> None:
         await self._open()
-        feed = Feed(self._replicat.trail, self.committed, notices_end=catch_up_to_micros is not None)
-        try:
+        notices_end = catch_up_to_micros is not None
+        async with Feed(self._replicat.trail, self.committed, notices_end=notices_end) as feed:
             while not interrupted.is_set():
                 self.reading_since = time.monotonic()
                 batch = await feed.next()
@@ -56,12 +57,10 @@ class Delivery:
                     break
             if self._is_whole:
                 await self._commit()
-        finally:
-            await feed.close()
 
     async def _open(self) -> None:
         replicat = self._replicat
-        self._trail_id = newest_header(replicat.trail).trail_id
+        self._trail_id = newest_header(replicat.settings.trail).trail_id
         if not read_mark(replicat.trail, replicat.name):  # its target may be down for long
             await asyncio.to_thread(set_mark, replicat.trail, replicat.name, None)
         stored = await self.target.open()

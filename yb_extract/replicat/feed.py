@@ -1,13 +1,13 @@
 """A trail's batches for an event loop: read in a thread, one ahead of the loop."""
 
 import asyncio
+from typing import Self
 
 from msgspec import Struct
 
 from yb_extract.service import lock
 from yb_extract.trail import Position, Record, TrailReader
 from yb_extract.trail.file import TrailFile
-from yb_extract.trail.format import FileHeader
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.records import CatalogLook
 
@@ -19,11 +19,6 @@ class Batch(Struct):
     look: CatalogLook
     is_final: bool
     """The trail ends here, and no Extract is running to make it longer."""
-
-
-def newest_header(location: TrailLocation) -> FileHeader:
-    with TrailFile(location, max(location.sequences(), default=0)) as file:
-        return file.header
 
 
 def opening_after_purge(location: TrailLocation) -> Position | None:
@@ -41,16 +36,19 @@ class Feed:
         self._ahead: asyncio.Future[Batch] | None = None
         self._notices_end = notices_end
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._ahead:
+            await asyncio.gather(self._ahead, return_exceptions=True)
+
     async def next(self) -> Batch:
         loop = asyncio.get_running_loop()
         self._ahead = self._ahead or loop.run_in_executor(None, self._read)
         batch = await asyncio.shield(self._ahead)
         self._ahead = loop.run_in_executor(None, self._read)
         return batch
-
-    async def close(self) -> None:
-        if self._ahead:
-            await asyncio.gather(self._ahead, return_exceptions=True)
 
     def _read(self) -> Batch:
         # Asked first, so that the reading sees all that a stopped Extract wrote.

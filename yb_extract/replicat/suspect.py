@@ -41,8 +41,7 @@ class Suspect:
 async def find_later_gap(trail: TrailLocation, problem: RowProblem) -> TableEvent | None:
     """Reads on until the Extract has looked at the catalog, because a gap can be written after its cause."""
     noticed_micros, deadline = time.time_ns() // 1000, time.monotonic() + _PATIENCE_SECONDS
-    feed = Feed(trail, problem.position, notices_end=True)
-    try:
+    async with Feed(trail, problem.position, notices_end=True) as feed:
         while True:
             batch = await feed.next()
             for record in batch.records:
@@ -55,5 +54,3 @@ async def find_later_gap(trail: TrailLocation, problem: RowProblem) -> TableEven
                 return None
             if not batch.records and time.monotonic() > deadline:
                 return None
-    finally:
-        await feed.close()

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from yb_extract.params.names import Name
+from yb_extract.trail.state import Name
 
 
 class Tally:

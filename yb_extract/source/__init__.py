@@ -1,1 +1,1 @@
-"""Everything that talks to the source database."""
+"""Talks to the source database. A Replicat reaches its target with the same connections and dialects."""

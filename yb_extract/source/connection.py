@@ -7,7 +7,7 @@ frozen one never answers. So psycopg connects, and we drive its `pgconn` from th
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self, TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ from psycopg.pq.abc import PGresult
 
 from yb_extract.errors import Code, PassingFault, YbxError
 from yb_extract.source import faults, sql
+from yb_extract.source.address import Address
 
 T = TypeVar("T")
 Rows = list[list[str | None]]
@@ -42,26 +43,6 @@ PINNED_SETTINGS = {
 _COPY_BATCH_BYTES = 512 * 1024
 _COPY_MESSAGE_BYTES = 4 << 20
 _RETRY_SEND_SECONDS = 0.1
-_LONGEST_CONNECT_SECONDS = 10
-_PER_HOST_OPTIONS = ("host", "hostaddr", "port")
-
-
-@dataclass(frozen=True, repr=False)
-class Address:
-    """How to reach a server. It holds the password, so it has no repr."""
-
-    options: dict[str, str]
-    application: str
-    timeout_seconds: float
-
-    def rotated(self, turns: int) -> Self:
-        """Try the hosts from another one first."""
-        options = dict(self.options)
-        for name in _PER_HOST_OPTIONS:
-            if len(values := options.get(name, "").split(",")) > 1:
-                first = turns % len(values)
-                options[name] = ",".join(values[first:] + values[:first])
-        return replace(self, options=options)
 
 
 class Connection:
@@ -86,13 +67,7 @@ class Connection:
 
     @classmethod
     async def open(cls, address: Address, purpose: str = "", *, replication: bool = False) -> Self:
-        connect_seconds = max(2, min(_LONGEST_CONNECT_SECONDS, round(address.timeout_seconds)))
-        options = {"connect_timeout": str(connect_seconds)} | address.options
-        if "," in options.get("host", ""):
-            options.setdefault("target_session_attrs", "read-write")
-        options["application_name"] = f"{address.application} {purpose}".strip()
-        options["client_encoding"] = "UTF8"
-        options["replication"] = "database" if replication else "false"
+        options = address.libpq_options(purpose, replication=replication)
         try:
             driver = await psycopg.AsyncConnection.connect(
                 psycopg.conninfo.make_conninfo("", **options), autocommit=True, prepare_threshold=None

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
-from yb_extract.source.connection import Address, Connection
+from yb_extract.source.address import Address
+from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect, detect
 from yb_extract.source.slots import parse_lsn
 from yb_extract.trail.state import SourceIdentity

@@ -9,11 +9,12 @@ from yb_extract.trail.records import (
     CatalogLook,
     Change,
     ChangeOp,
+    EventOp,
     Record,
     TableEvent,
     time_from_micros,
 )
-from yb_extract.trail.state import TableState, TableUpdate, TrailState
+from yb_extract.trail.state import Table, TableState, TableUpdate, TrailState
 from yb_extract.trail.tuples import ROW_PREFIX_BYTES
 
 _ROW_OPS: dict[int, ChangeOp] = {fmt.INSERT: "insert", fmt.UPDATE: "update", fmt.DELETE: "delete"}
@@ -81,46 +82,20 @@ class BlockDecoder:
         if update.op == "note":
             return []
         reason = table.reason if update.op in ("gap", "load_begin") else ""
-        return [
-            TableEvent(
-                update.op,
-                position,
-                table.layout,
-                time_from_micros(update.micros),
-                reason,
-                table.state,
-                table.partition_of,
-            )
-        ]
+        return [_event(update.op, position, table, update.micros, reason)]
+
+
+def _event(op: EventOp, position: Position, table: Table, micros: int, reason: str = "") -> TableEvent:
+    time = time_from_micros(micros)
+    return TableEvent(op, position, table.layout, time, reason, table.state, table.partition_of)
 
 
 def announce(state: TrailState, sequence: int, offset: int, micros: int) -> list[Record]:
     """What a reader that starts in the middle of a trail's life must be told first."""
     records: list[Record] = []
-    time = time_from_micros(micros)
     for table in state.tables.values():
-        records.append(
-            TableEvent(
-                "layout",
-                Position(sequence, offset, len(records)),
-                table.layout,
-                time,
-                "",
-                table.state,
-                table.partition_of,
-            )
-        )
+        records.append(_event("layout", Position(sequence, offset, len(records)), table, micros))
         if table.state != TableState.LIVE:
             reason = f"the table was {table.state} where this file begins"
-            records.append(
-                TableEvent(
-                    "gap",
-                    Position(sequence, offset, len(records)),
-                    table.layout,
-                    time,
-                    reason,
-                    table.state,
-                    table.partition_of,
-                )
-            )
+            records.append(_event("gap", Position(sequence, offset, len(records)), table, micros, reason))
     return records

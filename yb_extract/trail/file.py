@@ -3,7 +3,8 @@
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Self
 from zlib import crc32
 
@@ -14,7 +15,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.trail import format as fmt
 from yb_extract.trail.checkpoint import read_checkpoint
 from yb_extract.trail.format import BlockHeader, FileHeader, Payload
-from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.location import TrailLocation, locate
 from yb_extract.trail.state import TrailState
 
 _SEARCH_BYTES = 1 << 20
@@ -164,3 +165,17 @@ class TrailFile:
                     return True
             offset += _SEARCH_BYTES
         return False
+
+
+def newest_header(path: Path) -> FileHeader:
+    """`path` is a trail, or one of its files."""
+    location, sequence = locate(path)
+    with TrailFile(location, max(location.sequences(), default=0) if sequence is None else sequence) as file:
+        return file.header
+
+
+def trail_id_at(location: TrailLocation, sequence: int) -> str:
+    """Empty if the file cannot be read."""
+    with suppress(YbxError), TrailFile(location, sequence) as file:
+        return file.header.trail_id
+    return ""

@@ -42,6 +42,8 @@ class TrailLocation:
         return sorted(int(part[2]) for part in parts if part and part[1] == self.prefix.name)
 
 
-def split_file_path(path: Path) -> tuple[TrailLocation, int] | None:
-    match = _FILE_NAME.fullmatch(path.name)
-    return (TrailLocation(path.parent / match[1]), int(match[2])) if match else None
+def locate(path: Path) -> tuple[TrailLocation, int | None]:
+    """The trail that a user's path means, and the file's number if the path is just one of its files."""
+    if (match := _FILE_NAME.fullmatch(path.name)) and path.is_file():
+        return TrailLocation(path.parent / match[1]), int(match[2])
+    return TrailLocation(path), None

@@ -4,7 +4,6 @@ A purge holds the folder's lock from reading the marks to its last removal. So o
 returned, whatever that mark holds is either gone already or safe.
 """
 
-import errno
 import fcntl
 import os
 import re
@@ -13,9 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from yb_extract.errors import Code, PassingFault, YbxError
+from yb_extract.errors import Code, YbxError
 from yb_extract.files import make_folder, replace_file, sync_folder
-from yb_extract.trail.file import TrailFile
+from yb_extract.trail.faults import file_errors
+from yb_extract.trail.file import trail_id_at
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.position import Position
 
@@ -30,17 +30,6 @@ class Mark:
     """None holds the whole trail."""
     trail_id: str = ""
     is_damaged: bool = False
-
-
-@contextmanager
-def file_errors(verb: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        seen = f"cannot {verb} {path}: {error.strerror}"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise PassingFault(Code.DISK_FULL, seen, "free some space; nothing is lost meanwhile") from error
-        raise YbxError(Code.LOCAL_FILE, seen) from error
 
 
 @contextmanager
@@ -59,12 +48,6 @@ def mark_path(location: TrailLocation, reader: str) -> Path:
         fix = "use a letter and then up to 63 letters, digits, hyphens or underscores"
         raise YbxError(Code.USAGE, f"{reader!r} is not a reader's name", fix)
     return location.readers / reader
-
-
-def trail_id_at(location: TrailLocation, sequence: int) -> str:
-    with suppress(YbxError), TrailFile(location, sequence) as file:
-        return file.header.trail_id
-    return ""
 
 
 def set_mark(location: TrailLocation, reader: str, position: Position | None) -> None:

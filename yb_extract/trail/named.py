@@ -1,9 +1,9 @@
 """A user's own reader that is known by name, so that no purge takes what it has yet to read."""
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.trail.file import missing_file
+from yb_extract.trail.file import missing_file, trail_id_at
 from yb_extract.trail.location import TrailLocation
-from yb_extract.trail.marks import mark_path, read_mark, set_mark, trail_id_at
+from yb_extract.trail.marks import mark_path, read_mark, set_mark
 from yb_extract.trail.position import Position
 
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from yb_extract.files import sync_folder
 from yb_extract.trail.checkpoint import read_checkpoint
+from yb_extract.trail.faults import file_errors
+from yb_extract.trail.file import trail_id_at
 from yb_extract.trail.location import TrailLocation
-from yb_extract.trail.marks import Mark, file_errors, marks_locked, read_marks, trail_id_at
+from yb_extract.trail.marks import Mark, marks_locked, read_marks
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from yb_extract.trail.checkpoint import read_checkpoint
 from yb_extract.trail.decoder import BlockDecoder, announce
 from yb_extract.trail.file import TrailFile, missing_file
 from yb_extract.trail.format import BlockHeader
-from yb_extract.trail.location import TrailLocation, split_file_path
+from yb_extract.trail.location import locate
 from yb_extract.trail.named import NamedMark
 from yb_extract.trail.position import Position
 from yb_extract.trail.records import CatalogLook, Change, Record, TableEvent, time_from_micros
@@ -43,9 +43,7 @@ class TrailReader:
         since: datetime | None = None,
         follow: bool = False,
     ) -> None:
-        one_file = split_file_path(Path(path)) if Path(path).is_file() else None
-        self._location = one_file[0] if one_file else TrailLocation(Path(path))
-        self._only_sequence = one_file[1] if one_file else None
+        self._location, self._only_sequence = locate(Path(path))
         start = after or at
         self._start = Position.parse(start) if isinstance(start, str) else start
         self._skipped = 1 if after else 0
@@ -57,7 +55,7 @@ class TrailReader:
         self._opening_sequence: int | None = None
         self._mark = None if name is None else NamedMark(self._location, name)
         if self._mark:
-            if one_file or at or since:
+            if self._only_sequence is not None or at or since:
                 raise YbxError(Code.USAGE, "a named reader takes a whole trail, and neither `at` nor `since`")
             self._resume(self._mark)
 
@@ -118,7 +116,7 @@ class TrailReader:
                 yield records
 
     def table_events(self) -> Iterator[TableEvent]:
-        """Layouts, gaps and loads' ends from the whole trail, without unpacking the blocks of plain rows."""
+        """The whole trail's layouts, gaps and load boundaries. Blocks of plain rows are not unpacked."""
         state = TrailState()
         for file, block in self._blocks(None):
             if block is None or not block.flags & (fmt.SNAPSHOT | fmt.UPDATES_STATE):

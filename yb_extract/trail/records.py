@@ -14,6 +14,7 @@ from yb_extract.trail.tuples import NOT_SENT, Value, decode_copy_line, decode_im
 
 Row = dict[str, str | None]
 ChangeOp = Literal["insert", "update", "delete", "load"]
+EventOp = Literal["truncate", "layout", "gap", "load_begin", "load_end"]
 DROPPED = "it was dropped"
 """Stored in trails as a gap's reason, and read back by `is_drop`."""
 _UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -44,7 +45,7 @@ class Boundary(Struct, frozen=True, gc=False):
 class TableEvent(Struct, frozen=True):
     """Something that happened to a whole table."""
 
-    op: Literal["truncate", "layout", "gap", "load_begin", "load_end"]
+    op: EventOp
     position: Position
     layout: Layout
     time: datetime

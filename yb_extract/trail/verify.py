@@ -7,7 +7,7 @@ from pathlib import Path
 from yb_extract.errors import Code, YbxError
 from yb_extract.trail.checkpoint import read_checkpoint
 from yb_extract.trail.file import missing_file
-from yb_extract.trail.location import TrailLocation, split_file_path
+from yb_extract.trail.location import TrailLocation, locate
 from yb_extract.trail.reader import TrailReader
 from yb_extract.trail.records import Boundary, Change
 
@@ -35,9 +35,9 @@ def verify(path: Path) -> Verdict:
 
 
 def _expected_files(path: Path) -> tuple[TrailLocation, list[int]]:
-    if path.is_file() and (one_file := split_file_path(path)):
-        return one_file[0], [one_file[1]]
-    location = TrailLocation(path)
+    location, only_sequence = locate(path)
+    if only_sequence is not None:
+        return location, [only_sequence]
     checkpoint = read_checkpoint(location)
     known = {*location.sequences(), *([checkpoint.sequence] if checkpoint else [])} or {0}
     first_of_each_hole = {sequence + 1 for sequence in known if sequence < max(known)}

@@ -4,22 +4,18 @@ A mark promises that every byte before it is on disk and ends with a whole trans
 written after the fsync and never before. After any error the writer is spent; recovery makes a new one.
 """
 
-import errno
 import os
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Self
 
 import msgspec
 
-from yb_extract.errors import Code, PassingFault, YbxError
 from yb_extract.files import make_folder, replace_file, sync_folder, write_at
 from yb_extract.trail import format as fmt
 from yb_extract.trail.buffer import Block
 from yb_extract.trail.checkpoint import Checkpoint, write_checkpoint
+from yb_extract.trail.faults import disk_errors
 from yb_extract.trail.format import FileHeader, Payload
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import TrailEnd
@@ -28,19 +24,6 @@ from yb_extract.trail.state import Progress, RegistrationUpdate, TrailState
 CHECKPOINT_SECONDS = 10.0
 SNAPSHOT_EVERY_BYTES = 8 << 20
 _COPY_BYTES = 1 << 20
-
-
-@contextmanager
-def disk_errors(trail: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        seen = f"cannot write trail {trail}: {error.strerror}"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise PassingFault(Code.DISK_FULL, seen, "free some space; nothing is lost meanwhile") from error
-        raise YbxError(
-            Code.DISK_FAILED, seen, "mend the disk or its permissions, and run this again"
-        ) from error
 
 
 def _write_opening(location: TrailLocation, header: FileHeader, state: TrailState, progress: Progress) -> int:

@@ -17,9 +17,9 @@ from yb_extract.extract.load.job import LoadContext, Plan, TableReader
 from yb_extract.extract.load.window import pack_rows
 from yb_extract.source.snapshots import Snapshot, take_snapshot
 from yb_extract.trail import format as fmt
+from yb_extract.trail.faults import disk_errors
 from yb_extract.trail.format import Payload
 from yb_extract.trail.state import Table, TableState
-from yb_extract.trail.writer import disk_errors
 
 _HELD_HEADER = struct.Struct(">II")
 

@@ -194,11 +194,11 @@ class Loader:
         await (await reader.connection()).query(plan.queries.probe())
         if not plan.table.layout.key or has_substitute_key(plan.table):
             log.info("loading %s, which has no key to go by, from one snapshot", plan.table.layout.name)
-            return await KeylessLoad(self._context, reader, plan).run()
+            await KeylessLoad(self._context, reader, plan).run()
+            return
         tracker = await self._context.pump.between_transactions(partial(self._begin, plan))
         if tracker and self._trackers.get(relation_id) is tracker:
             await KeyedLoad(self._context, reader, tracker, plan, self._sizes[relation_id].bytes).run()
-        return None
 
     def _begin(self, plan: Plan) -> Tracker | None:
         table, relation_id = plan.current_table(self._ledger), plan.table.relation_id

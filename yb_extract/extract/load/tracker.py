@@ -91,15 +91,17 @@ class Tracker:
     def high_watermark(self, attempt: Attempt, chunk: Chunk) -> None:
         """Write the chunk as it stands here, or spoil the attempt if that cannot be known."""
         if attempt.is_spoiled:
-            return None
+            return
         table, window, self._window = self._table, self._window, None
         if chunk.snapshot:
             self.forget_visible(chunk.snapshot)
         self.has_met_invisible_commit |= self.has_unproven_commits
         if not (table and table.load and window and attempt.holds_for(table)):
-            return self.end_attempt()
+            self.end_attempt()
+            return
         if window.is_overfull or self.has_unproven_commits:
-            return self.end_attempt()
+            self.end_attempt()
+            return
         self._unproven_xids = window.xids
         fields = self._key_fields(table.layout)
         replayed = [window.replay(self._relation_id, piece, fields) for piece in chunk.pieces]
@@ -114,7 +116,6 @@ class Tracker:
             self._ledger.end_load(table, rows)
         else:
             self._ledger.record("note", replace(table, load=load))
-        return None
 
     def on_row(self, row: bytes, xid: int) -> list[bytes]:
         table, window = self._table, self._window
@@ -135,11 +136,9 @@ class Tracker:
         elif window:
             window.replace(old_key)
             window.replace(new_key)
-        return (
-            [row]
-            if old_key == new_key or not after
-            else [row, *self._move(table.load, old_key, new_key, after)]
-        )
+        if old_key == new_key or not after:
+            return [row]
+        return [row, *self._move(table.load, old_key, new_key, after)]
 
     def on_ignored_row(self, row: bytes, xid: int) -> list[bytes]:
         """An ignored update can move a row out of the scan's way as well as any."""

@@ -14,8 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from yb_extract.errors import YbxError
 from yb_extract.replicat.database import discards
 from yb_extract.replicat.database.destination import Destination
-from yb_extract.replicat.database.failures import Miscount, diagnose
-from yb_extract.replicat.database.server import is_about_a_row
+from yb_extract.replicat.database.failures import Miscount, diagnose, is_about_a_row
 from yb_extract.replicat.database.statements import Statement, join_methods, statements_for
 from yb_extract.replicat.database.store import Store
 from yb_extract.replicat.database.values import ValueNotSent
@@ -80,7 +79,8 @@ class Applier:
         try:
             script = _script(groups, destinations)
         except ValueNotSent:
-            raise self._grow_wary() from None
+            self._grow_wary()
+            raise Restart from None
         self._count(groups)
         await self.wait()
         self._running = asyncio.create_task(self._run_trustingly(script))
@@ -102,16 +102,16 @@ class Applier:
         self._remarks.clear()
         return True
 
-    def _grow_wary(self) -> Restart:
+    def _grow_wary(self) -> None:
         self._memory.wary_until = time.monotonic() + _WARY_SECONDS
-        return Restart()
 
     async def _run_trustingly(self, script: list[Statement]) -> None:
         try:
             await self._run(script)
         except (Miscount, YbxError) as error:
             if isinstance(error, Miscount) or is_about_a_row(error):
-                raise self._grow_wary() from None
+                self._grow_wary()
+                raise Restart from None
             raise
 
     async def _apply_warily(self, changes: Sequence[Change], destinations: Destinations) -> None:

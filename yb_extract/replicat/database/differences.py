@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from yb_extract.errors import Code, YbxError
+from yb_extract.params.mapping import Route
 from yb_extract.replicat.database.alteration import Retype
 from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
 from yb_extract.replicat.database.copies import Copy
@@ -13,6 +15,8 @@ from yb_extract.source import sql
 from yb_extract.trail.layout import display_name
 
 Kind = Literal["table", "column", "extra_column", "type", "not_null", "key", "unique_index", "missing_index"]
+# These keep a value whole, or refuse it. Others may round it without a word.
+_NEVER_ROUNDING = ("text", "character varying", "bigint", "integer", "numeric")
 
 
 class Difference(Struct, frozen=True):
@@ -25,10 +29,17 @@ def differences(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> list[Di
     linked = linked_columns(copy, table)
     return [
         *_of_columns(copy, table, linked),
-        *of_types(copy, table),
-        *of_indexes(copy, table, key),
+        *_of_types(copy, table),
+        *_of_indexes(copy, table, key),
         *_missing_indexes(copy, table),
     ]
+
+
+def caveats(copy: Copy, table: TargetTable, route: Route) -> list[YbxError]:
+    """The differences that a running Replicat warns of."""
+    key = route.key_columns or copy.layout.key
+    found = [*_of_types(copy, table, but=_NEVER_ROUNDING), *_of_indexes(copy, table, key)]
+    return [YbxError(Code.TARGET_CAVEAT, f"{table.display_name}: {one.message}", one.sql) for one in found]
 
 
 def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn]) -> Iterator[Difference]:
@@ -59,7 +70,7 @@ def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn])
                 )
 
 
-def of_types(copy: Copy, table: TargetTable, but: tuple[str, ...] = ()) -> Iterator[Difference]:
+def _of_types(copy: Copy, table: TargetTable, but: tuple[str, ...] = ()) -> Iterator[Difference]:
     linked = linked_columns(copy, table)
     for column in copy.layout.columns:
         there = linked.get(column.name)
@@ -80,7 +91,7 @@ def _source_unique_keys(copy: Copy, table: TargetTable) -> list[frozenset[int]]:
     return [frozenset(numbers.get(attnum, -1) for attnum in key) for key in copy.layout.unique_keys]
 
 
-def of_indexes(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> Iterator[Difference]:
+def _of_indexes(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> Iterator[Difference]:
     """The two that change what counts as a collision."""
     linked = linked_columns(copy, table)
     if not all(name in linked for name in (*key, *copy.layout.key)):

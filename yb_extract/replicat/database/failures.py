@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from yb_extract.errors import Code
+from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.database.destination import Destination
 from yb_extract.replicat.suspect import RowProblem
 from yb_extract.source.faults import ServerError
@@ -10,6 +10,8 @@ from yb_extract.trail import Change
 from yb_extract.trail.layout import display_name
 
 _DUPLICATE, _NO_DATA, _NULL_NOT_ALLOWED = "23505", "02000", "22004"
+# A value that does not fit, a broken constraint, a limit, a view's check option, a trigger's exception.
+_ABOUT_A_ROW = ("22", "23", "54", "44", "27", "P0", "21")
 _LONGEST_VALUE = 100
 
 
@@ -35,6 +37,10 @@ class Failure:
         if self.code == Code.COLLISION:
             fix = f"reload {change.layout.name} at its Extract, mend the row, or add HANDLECOLLISIONS"
         return RowProblem(self.code, message, fix, change)
+
+
+def is_about_a_row(error: YbxError) -> bool:
+    return isinstance(error, ServerError) and error.sqlstate.startswith(_ABOUT_A_ROW)
 
 
 def diagnose(error: Exception, destination: Destination) -> Failure:

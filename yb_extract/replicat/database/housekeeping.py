@@ -8,10 +8,10 @@ import logging
 from yb_extract.replicat.database import alteration, staging
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database.ddl import Unalterable
 from yb_extract.replicat.database.destination import key_names
 from yb_extract.replicat.database.indexes import IndexShelf
 from yb_extract.replicat.database.links import linked_columns
-from yb_extract.replicat.database.server import Unalterable
 from yb_extract.replicat.database.shaper import Shaper
 from yb_extract.replicat.group import Replicat
 from yb_extract.source import sql
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 async def tidy(
     replicat: Replicat, connection: Connection, shaper: Shaper, shelf: IndexShelf, copies: list[Copy]
 ) -> list[Copy]:
-    """Returns the copies that it has changed, or whose tables."""
+    """Returns each copy whose state or table it has changed."""
     await staging.drop_unused(connection, replicat.name, {copy.staging for copy in copies})
     loading = {copy.target for copy in copies if copy.is_loading_in_place}
     rebuilt = await shelf.bring_back(lambda table: table not in loading)

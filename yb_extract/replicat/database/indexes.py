@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.database.catalog import TargetTable
-from yb_extract.replicat.database.server import Unalterable, alter
+from yb_extract.replicat.database.ddl import Unalterable, run_ddl
 from yb_extract.replicat.database.store import INDEXES, Store
 from yb_extract.source import sql
 from yb_extract.source.connection import Connection
@@ -110,12 +110,11 @@ class IndexShelf:
         log.info("building index %s", shown)
         try:
             for statement in statements:
-                await alter(self._connection, statement, shown)
+                await run_ddl(self._connection, statement, shown, "cannot be built again")
         except Unalterable as error:
             give_up = f"DELETE FROM {INDEXES} WHERE index_name = {sql.literal(saved.index_name)}"
-            message = error.message.replace("cannot follow its source", "cannot be built again")
             raise YbxError(
-                Code.TARGET_TABLE_UNSUITABLE, message, f"{error.fix}; or do without it: {give_up}"
+                Code.TARGET_TABLE_UNSUITABLE, error.message, f"{error.fix}; or do without it: {give_up}"
             ) from None
 
     async def _forget(self, schema: str, index: str) -> None:

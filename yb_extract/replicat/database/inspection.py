@@ -1,20 +1,16 @@
 """The target as `check`, `schema diff` and `unregister` meet it. Only the last changes anything."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.errors.findings import Finding, error, warning
-from yb_extract.params.mapping import Route
-from yb_extract.replicat.database import alteration, catalog, links, shaper, staging
-from yb_extract.replicat.database.catalog import TargetTable
-from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database import catalog, links, staging
 from yb_extract.replicat.database.destination import key_names
-from yb_extract.replicat.database.differences import Difference, differences
 from yb_extract.replicat.database.indexes import IndexShelf
+from yb_extract.replicat.database.obstacles import foreign_rows, missing_type, obstacle, shared_target
+from yb_extract.replicat.database.pairs import Pair, read_pairs
 from yb_extract.replicat.database.server import TargetServer
 from yb_extract.replicat.database.store import Store
-from yb_extract.replicat.database.tables import foreign_rows, shared_target
 from yb_extract.replicat.group import Replicat
 from yb_extract.source import sql
 from yb_extract.source.heartbeat import SCHEMA
@@ -22,42 +18,6 @@ from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Name, Table, TableState
 
 _HARMLESS = ("extra_column", "missing_index", "column")
-
-
-@dataclass(frozen=True)
-class Pair:
-    """A table of the trail, and what the target has of it."""
-
-    source: Table
-    route: Route
-    copy: Copy
-    table: TargetTable | None
-
-    def differences(self) -> list[Difference]:
-        layout = self.copy.layout
-        if self.table is None:
-            creation = alteration.create_table(self.route.target, layout)
-            return [Difference("table", "the table is missing", creation)]
-        return differences(self.copy, self.table, self.route.key_columns or layout.key)
-
-
-async def read_pairs(replicat: Replicat, server: TargetServer, tables: list[Table]) -> list[Pair]:
-    store = Store(server.connection, replicat.name)
-    copies = {} if await store.missing_tables() else await store.read_copies()
-    routed = [(table, route) for table in tables if (route := replicat.routes.route(table.name))]
-    found = await catalog.read_tables(
-        server.connection, server.dialect, {route.target for _, route in routed}
-    )
-    pairs = []
-    for source, route in routed:
-        copy, table = copies.get(source.name, Copy(source.layout, route.target)), found.get(route.target)
-        if copy.target != route.target:
-            copy.reroute(route.target)
-        if table and copy.table_oid not in (0, table.oid):
-            links.renumber(copy, table)
-        copy.follow(source.layout)
-        pairs.append(Pair(source, route, copy, table))
-    return sorted(pairs, key=lambda pair: pair.source.name)
 
 
 async def diff(replicat: Replicat) -> list[Pair]:
@@ -112,7 +72,7 @@ async def _require_deliverable(
     key_names(copy.layout, pair.route)
     if table is None:
         if missing := await catalog.missing_types(connection, map(links.type_of, copy.layout.columns)):
-            raise shaper.missing_type(target, missing)
+            raise missing_type(target, missing)
         has_schema = await catalog.has_schema(connection, target[0])
         kind, name = ("schema", target[0]) if has_schema else ("database", server.database)
         if await connection.value(f"SELECT has_{kind}_privilege({sql.literal(name)}, 'CREATE')") != "t":
@@ -120,7 +80,7 @@ async def _require_deliverable(
             raise YbxError(
                 Code.PRIVILEGE_MISSING, f"{server.role} may not create {display_name(*target)}", grant
             )
-    elif problem := shaper.obstacle(server, copy, table):
+    elif problem := obstacle(server, copy, table):
         raise problem
     elif has_load and "REPLACEROWS" not in replicat.settings.allowed:
         may_be_foreign = copy.has_foreign_rows or not copy.table_oid

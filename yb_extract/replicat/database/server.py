@@ -3,20 +3,14 @@
 from dataclasses import dataclass
 from typing import Self
 
-from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.group import Replicat
 from yb_extract.source import sql
-from yb_extract.source.connection import Address, Connection
+from yb_extract.source.address import Address
+from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect, YugabyteDialect, detect
 from yb_extract.source.faults import ServerError
 
 _NOT_PERMITTED = "42501"
-# A value that does not fit, a broken constraint, a limit, a view's check option, a trigger's exception.
-_ABOUT_A_ROW = ("22", "23", "54", "44", "27", "P0", "21")
-
-
-def is_about_a_row(error: YbxError) -> bool:
-    return isinstance(error, ServerError) and error.sqlstate.startswith(_ABOUT_A_ROW)
 
 
 @dataclass(frozen=True)
@@ -86,21 +80,3 @@ async def _silence_triggers(connection: Connection) -> bool:
         if error.sqlstate != _NOT_PERMITTED:
             raise
     return await connection.value("SELECT current_setting('session_replication_role')") == "replica"
-
-
-async def alter(connection: Connection, statement: str, table: str) -> None:
-    """Run DDL. A refusal that will not pass by itself stops us, with the statement for a DBA to see."""
-    try:
-        await connection.query(statement)
-    except ServerError as error:
-        if not (is_about_a_row(error) or error.sqlstate.startswith(("42", "2B", "0A", "3F", "55000"))):
-            raise
-        raise Unalterable(
-            Code.TARGET_TABLE_UNSUITABLE,
-            f"{table} cannot follow its source: {error.primary} ({error.sqlstate})",
-            f"remove that obstacle, and start again or run this yourself: {statement}",
-        ) from None
-
-
-class Unalterable(YbxError):
-    pass

@@ -8,7 +8,7 @@ from yb_extract.errors import YbxError
 from yb_extract.replicat.database import catalog, housekeeping
 from yb_extract.replicat.database.applier import Applier
 from yb_extract.replicat.database.catalog import TargetTable
-from yb_extract.replicat.database.caveats import caveats
+from yb_extract.replicat.database.differences import caveats
 from yb_extract.replicat.database.indexes import IndexShelf
 from yb_extract.replicat.database.monitor import Monitor
 from yb_extract.replicat.database.server import TargetServer
@@ -117,7 +117,7 @@ class DatabaseTarget:
         ]
         unchanged = (catalog.count_unchanged(written), len(written)) if written else None
         if not await self._applier.commit(statements, unchanged):
-            raise self._reread()
+            raise _table_changed()
         tables.changed.clear()
         self._touched.clear()
 
@@ -141,15 +141,11 @@ class DatabaseTarget:
             raise self._store.displaced()
         tables = self._target_tables()
         if tables and len(await self._connection.query(catalog.count_unchanged(tables))) != len(tables):
-            raise self._reread()
+            raise _table_changed()
 
     def _target_tables(self) -> list[TargetTable]:
         targets = (copy.target for copy in self._tables.copies.values() if copy.is_written and copy.target)
         return [self._shaper.tables[target] for target in targets if target in self._shaper.tables]
-
-    def _reread(self) -> Restart:
-        log.info("a target table has changed, so the catalog is read again")
-        return Restart()
 
     def _note_caveats(self, names: set[Name]) -> None:
         for name in names:
@@ -184,3 +180,8 @@ class DatabaseTarget:
                 for name, copy in self._tables.copies.items()
                 if copy.target
             ]
+
+
+def _table_changed() -> Restart:
+    log.info("a target table has changed, so the catalog is read again")
+    return Restart()

@@ -7,43 +7,15 @@ from yb_extract.replicat.database import alteration, catalog, links
 from yb_extract.replicat.database.alteration import Adoption, Retype
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.copies import Copy, Link
+from yb_extract.replicat.database.ddl import Unalterable, run_ddl
 from yb_extract.replicat.database.indexes import IndexShelf
-from yb_extract.replicat.database.server import TargetServer, Unalterable, alter
+from yb_extract.replicat.database.obstacles import missing_type, obstacle
+from yb_extract.replicat.database.server import TargetServer
 from yb_extract.source import sql
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Name, TableState
 
 log = logging.getLogger(__name__)
-
-
-def obstacle(server: TargetServer, copy: Copy, table: TargetTable) -> YbxError | None:
-    if not table.is_writable:
-        role = sql.name(server.role)
-        grants = f"GRANT USAGE ON SCHEMA {sql.name(table.name[0])} TO {role}; "
-        grants += f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table.sql_name} TO {role}"
-        return YbxError(Code.PRIVILEGE_MISSING, f"{server.role} may not write {table.display_name}", grants)
-    if table.has_source_triggers and not server.silences_triggers:
-        message = (
-            f"{table.display_name} has triggers or foreign keys, which would fire a second time: "
-            f"{server.role} may not set session_replication_role"
-        )
-        return YbxError(Code.PRIVILEGE_MISSING, message, server.grant_to_silence_triggers)
-    if lost := links.lost_columns(copy, table):
-        names = ", ".join(display_name(column.name) for column in lost)
-        additions = ", ".join(f"ADD {sql.name(column.name)} {links.type_of(column)}" for column in lost)
-        return YbxError(
-            Code.TARGET_TABLE_UNSUITABLE,
-            f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}",
-            f"ALTER TABLE {table.sql_name} {additions}; and reload {copy.layout.name} to fill them",
-        )
-    return None
-
-
-def missing_type(table: Name, names: list[str]) -> YbxError:
-    message = f"{display_name(*table)} needs the type {', '.join(names)}, which the target does not have"
-    return YbxError(
-        Code.TARGET_TABLE_UNSUITABLE, message, "create it there; `pg_dump --schema-only` shows how"
-    )
 
 
 class Shaper:
@@ -83,8 +55,8 @@ class Shaper:
             )
         await self._require_types(target, [links.type_of(column) for column in copy.layout.columns])
         if not await catalog.has_schema(self._connection, target[0]):
-            await alter(self._connection, f"CREATE SCHEMA {sql.name(target[0])}", display_name(*target))
-        await alter(
+            await run_ddl(self._connection, f"CREATE SCHEMA {sql.name(target[0])}", display_name(*target))
+        await run_ddl(
             self._connection, alteration.create_table(target, copy.layout, parent), display_name(*target)
         )
         log.info("created %s", display_name(*target))
@@ -124,7 +96,7 @@ class Shaper:
 
     async def run(self, statements: list[str], table: TargetTable) -> None:
         for statement in statements:
-            await alter(self._connection, statement, table.display_name)
+            await run_ddl(self._connection, statement, table.display_name)
             log.info("%s", statement)
 
     async def _adopt(self, copy: Copy, table: TargetTable, adoption: Adoption) -> None:
@@ -135,7 +107,7 @@ class Shaper:
                 f"and {table.display_name} has one of that name with other values",
                 "rename or empty the target's column, or add ALLOW REPLACEROWS",
             )
-        await alter(self._connection, adoption.fill, table.display_name)
+        await run_ddl(self._connection, adoption.fill, table.display_name)
 
     async def _retype(self, copy: Copy, table: TargetTable, retype: Retype) -> None:
         """The source may have converted its values in a way that no cast can. A load then replaces them."""

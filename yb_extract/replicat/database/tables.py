@@ -8,7 +8,9 @@ from yb_extract.replicat.database import catalog, staging
 from yb_extract.replicat.database.applier import Applier
 from yb_extract.replicat.database.copies import Copy
 from yb_extract.replicat.database.destination import Destination, Mode, destination_of
-from yb_extract.replicat.database.server import TargetServer, is_about_a_row
+from yb_extract.replicat.database.failures import is_about_a_row
+from yb_extract.replicat.database.obstacles import foreign_rows, shared_target
+from yb_extract.replicat.database.server import TargetServer
 from yb_extract.replicat.database.shaper import Shaper
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.suspect import RowProblem
@@ -19,20 +21,6 @@ from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Name, TableState
 
 log = logging.getLogger(__name__)
-
-
-def shared_target(one: Copy, other: Copy, target: Name) -> YbxError:
-    message = f"{one.layout.name} and {other.layout.name} are both mapped to {display_name(*target)}"
-    return YbxError(
-        Code.TARGET_TABLE_UNSUITABLE,
-        message,
-        "give each its own: a load of one would remove the other's rows",
-    )
-
-
-def foreign_rows(copy: Copy, target: Name) -> YbxError:
-    message = f"a load of {copy.layout.name} would replace rows that {display_name(*target)} held before"
-    return YbxError(Code.NOT_ALLOWED, message, "empty the table, or add ALLOW REPLACEROWS")
 
 
 class Tables:

@@ -15,6 +15,7 @@ from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_copy_line
 NULL, NOT_SENT, _NEXT_FIELD, _NEXT = b"\xff", b"\xfe", b"\xfd", b"\x00"
 Row = list[bytes]
 
+_SEPARATORS = bytes.maketrans(_NEXT_FIELD + _NEXT, b"\t\n")
 _INT32 = struct.Struct(">i").unpack_from
 _TEXT, _NULL, _OLD_KEY, _NEW_ROW = b"tnKN"
 _FIRST_VALUE = ROW_PREFIX_BYTES + 3
@@ -91,9 +92,6 @@ def copy_text(rows: Iterable[Sequence[bytes]]) -> bytes:
     ):
         text = text.replace(plain, escaped)
     return text.translate(_SEPARATORS)
-
-
-_SEPARATORS = bytes.maketrans(_NEXT_FIELD + _NEXT, b"\t\n")
 
 
 def _whole(text: bytes) -> bytes:

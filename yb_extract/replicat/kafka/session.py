@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from yb_extract.errors import YbxError
-from yb_extract.formats.choice import choose_format, newest_header
+from yb_extract.formats.choice import choose_format
 from yb_extract.formats.messages import Message, encode
 from yb_extract.formats.plain import plain_document
 from yb_extract.params.names import Name
@@ -21,6 +21,7 @@ from yb_extract.replicat.kafka.standings import Standings
 from yb_extract.replicat.kafka.topics import COMPACTED, Topics
 from yb_extract.replicat.target import Memory, Stored
 from yb_extract.trail import Change, Layout, Position, Record, TableEvent
+from yb_extract.trail.file import newest_header
 from yb_extract.trail.state import TableState
 
 

@@ -1,4 +1,4 @@
-"""How a server differs from the next. The rest of the code asks its `Dialect` and never checks a version."""
+"""How a server differs from the next. The rest of the code asks its `Dialect`."""
 
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect.postgres import Dialect

@@ -1,0 +1,28 @@
+"""Runs DDL on the target. A refusal that will not pass by itself is a stop, which shows the statement."""
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.database.failures import is_about_a_row
+from yb_extract.source.connection import Connection
+from yb_extract.source.faults import ServerError
+
+# A bad name, type or right; a dependent object; a missing feature or schema; an object in the wrong state.
+_LASTING_REFUSALS = ("42", "2B", "0A", "3F", "55000")
+
+
+class Unalterable(YbxError):
+    pass
+
+
+async def run_ddl(
+    connection: Connection, statement: str, subject: str, failure: str = "cannot follow its source"
+) -> None:
+    try:
+        await connection.query(statement)
+    except ServerError as error:
+        if not (is_about_a_row(error) or error.sqlstate.startswith(_LASTING_REFUSALS)):
+            raise
+        raise Unalterable(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"{subject} {failure}: {error.primary} ({error.sqlstate})",
+            f"remove that obstacle, and start again or run this yourself: {statement}",
+        ) from None

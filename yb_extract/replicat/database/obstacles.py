@@ -1,0 +1,54 @@
+"""Why a table cannot be delivered, in the same words for `check` and a running Replicat. No I/O."""
+
+from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.database import links
+from yb_extract.replicat.database.catalog import TargetTable
+from yb_extract.replicat.database.copies import Copy
+from yb_extract.replicat.database.server import TargetServer
+from yb_extract.source import sql
+from yb_extract.trail.layout import display_name
+from yb_extract.trail.state import Name
+
+
+def obstacle(server: TargetServer, copy: Copy, table: TargetTable) -> YbxError | None:
+    if not table.is_writable:
+        role = sql.name(server.role)
+        grants = f"GRANT USAGE ON SCHEMA {sql.name(table.name[0])} TO {role}; "
+        grants += f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table.sql_name} TO {role}"
+        return YbxError(Code.PRIVILEGE_MISSING, f"{server.role} may not write {table.display_name}", grants)
+    if table.has_source_triggers and not server.silences_triggers:
+        message = (
+            f"{table.display_name} has triggers or foreign keys, which would fire a second time: "
+            f"{server.role} may not set session_replication_role"
+        )
+        return YbxError(Code.PRIVILEGE_MISSING, message, server.grant_to_silence_triggers)
+    if lost := links.lost_columns(copy, table):
+        names = ", ".join(display_name(column.name) for column in lost)
+        additions = ", ".join(f"ADD {sql.name(column.name)} {links.type_of(column)}" for column in lost)
+        return YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}",
+            f"ALTER TABLE {table.sql_name} {additions}; and reload {copy.layout.name} to fill them",
+        )
+    return None
+
+
+def missing_type(table: Name, names: list[str]) -> YbxError:
+    message = f"{display_name(*table)} needs the type {', '.join(names)}, which the target does not have"
+    return YbxError(
+        Code.TARGET_TABLE_UNSUITABLE, message, "create it there; `pg_dump --schema-only` shows how"
+    )
+
+
+def shared_target(one: Copy, other: Copy, target: Name) -> YbxError:
+    message = f"{one.layout.name} and {other.layout.name} are both mapped to {display_name(*target)}"
+    return YbxError(
+        Code.TARGET_TABLE_UNSUITABLE,
+        message,
+        "give each its own: a load of one would remove the other's rows",
+    )
+
+
+def foreign_rows(copy: Copy, target: Name) -> YbxError:
+    message = f"a load of {copy.layout.name} would replace rows that {display_name(*target)} held before"
+    return YbxError(Code.NOT_ALLOWED, message, "empty the table, or add ALLOW REPLACEROWS")

@@ -1,0 +1,35 @@
+"""How to reach a server. No I/O."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+_LONGEST_CONNECT_SECONDS = 10
+_PER_HOST_OPTIONS = ("host", "hostaddr", "port")
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    """It holds the password, so it has no repr."""
+
+    options: dict[str, str]
+    application: str
+    timeout_seconds: float
+
+    def rotated(self, turns: int) -> Self:
+        """Try the hosts from another one first."""
+        options = dict(self.options)
+        for name in _PER_HOST_OPTIONS:
+            if len(values := options.get(name, "").split(",")) > 1:
+                first = turns % len(values)
+                options[name] = ",".join(values[first:] + values[:first])
+        return replace(self, options=options)
+
+    def libpq_options(self, purpose: str, *, replication: bool) -> dict[str, str]:
+        connect_seconds = max(2, min(_LONGEST_CONNECT_SECONDS, round(self.timeout_seconds)))
+        options = {"connect_timeout": str(connect_seconds)} | self.options
+        if "," in options.get("host", ""):
+            options.setdefault("target_session_attrs", "read-write")
+        options["application_name"] = f"{self.application} {purpose}".strip()
+        options["client_encoding"] = "UTF8"
+        options["replication"] = "database" if replication else "false"
+        return options
