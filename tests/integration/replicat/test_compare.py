@@ -59,6 +59,8 @@ def test_keyless_tables_other_collations_and_row_filters(pg_replicat):
     source.sql(f"CREATE PUBLICATION p FOR TABLE log, words {row_filter}")
     target.sql("""CREATE TABLE words (w text COLLATE "POSIX" PRIMARY KEY, ours int DEFAULT 1)""")
     replicat.extract.register(f"PUBLICATION p\n{LOADED}")
+    assert "it is loading: initial load" in replicat.run("compare", expect=1).stdout
+    replicat.extract.catch_up()
     assert "it has not been delivered yet" in replicat.run("compare", expect=1).stdout
     replicat.sync()
     assert "source and target are equal" in replicat.run("compare").stdout
