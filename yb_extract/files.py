@@ -34,8 +34,11 @@ def write_at(descriptor: int, data: bytes, offset: int) -> None:
         offset += written
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """After any crash the file holds the old content or the new one, never a part."""
+def replace_file(path: Path, data: bytes, *, durable: bool = True, owned_like: Path | None = None) -> None:
+    """After any crash the file holds the old content or the new one, never a part.
+
+    Under sudo, the file and its folder go to the owner of `owned_like` before that user's process can see it.
+    """
     draft = path.with_name(f".{path.name}.draft")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
     try:
@@ -44,6 +47,11 @@ def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    if owned_like and os.geteuid() == 0:
+        owner = owned_like.stat()
+        for made in (path.parent, draft):
+            if made.stat().st_uid != owner.st_uid:
+                os.chown(made, owner.st_uid, owner.st_gid, follow_symlinks=False)
     draft.replace(path)
     if durable:
         sync_folder(path.parent)

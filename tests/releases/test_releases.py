@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.support.extract import run_command
 from tests.support.sources import in_order
 from yb_extract import __version__
+from yb_extract.replicat.kafka.position import Saved
 from yb_extract.service.folder import StateFolder
 from yb_extract.service.requests import Reload
 from yb_extract.trail import TrailReader
@@ -50,6 +52,12 @@ def test_its_trail_and_state_read_the_same(release, home):
     first_commit = next(number for number, record in enumerate(stored) if record["op"] == "commit")
     resumed = next(iter(TrailReader(home / "dirdat" / "ext1", name="audit")))
     assert str(resumed.position) == stored[first_commit + 1]["pos"]
+
+
+def test_its_kafka_position_reads_the_same(release):
+    stored = (release / "kafka-position.json").read_bytes()
+    now = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=Saved)))
+    assert now | json.loads(stored) == now
 
 
 def test_its_replicat_goes_on_in_the_middle_of_two_loads(release, home, postgres):

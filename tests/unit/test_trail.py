@@ -1,13 +1,16 @@
+import os
 import random
 import re
 import struct
 import zlib
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from tests.support.trails import table, writing
 from yb_extract.errors import Code
+from yb_extract.files import replace_file
 from yb_extract.trail import Position, TrailReader, YbxError, writer
 from yb_extract.trail import format as fmt
 from yb_extract.trail.location import TrailLocation
@@ -202,3 +205,19 @@ def test_unknown_records_are_skipped_only_where_their_kind_allows_it(prefix):
         scribe.buffer.append(b"X from a later release")
         scribe.insert(2)
     assert code_of(lambda: list(TrailReader(prefix))) == Code.TRAIL_TOO_NEW
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_under_sudo_a_file_is_its_users_before_it_appears(tmp_path, monkeypatch):
+    os.chown(tmp_path, 4242, 4242)
+    (tmp_path / "requests").mkdir()
+    owners, rename = [], os.replace
+
+    def serve_at_once(draft, path):
+        rename(draft, path)
+        owners.extend(found.stat().st_uid for found in (Path(path), Path(path).parent))
+        Path(path).unlink()
+
+    monkeypatch.setattr(os, "replace", serve_at_once)
+    replace_file(tmp_path / "requests" / "one", b"", owned_like=tmp_path)
+    assert owners == [4242, 4242]

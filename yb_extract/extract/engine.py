@@ -40,7 +40,6 @@ from yb_extract.trail.windows import window_end_micros
 
 log = logging.getLogger(__name__)
 
-_REQUEST_POLL_SECONDS = 0.25
 _CAUGHT_UP_POLL_SECONDS = 0.02
 _CATALOG_POLL_BEATS = 2
 _FLAG_POLL_SECONDS = 30

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from yb_extract.errors import Code, YbxError
+from yb_extract.errors import Code, PassingFault, YbxError
 from yb_extract.replicat.cutter import Cutter, Piece
 from yb_extract.replicat.feed import Batch, Feed, opening_after_purge
 from yb_extract.replicat.group import Replicat
@@ -30,6 +31,7 @@ class Delivery:
         self._suspect = suspect
         self._cutter = Cutter(suspect.problem.position if suspect else None)
         self._trail_id = ""
+        self._marked: Position | None = None
         self._late_opening: Position | None = None
         self._delivered: Position | None = None
         self._is_whole = True
@@ -61,7 +63,7 @@ class Delivery:
     async def _open(self) -> None:
         replicat = self._replicat
         self._trail_id = newest_header(replicat.settings.trail).trail_id
-        if not read_mark(replicat.trail, replicat.name):  # its target may be down for long
+        if not (mark := read_mark(replicat.trail, replicat.name)):  # its target may be down for long
             await asyncio.to_thread(set_mark, replicat.trail, replicat.name, None)
         stored = await self.target.open()
         if stored and stored.trail_id != self._trail_id:
@@ -71,7 +73,15 @@ class Delivery:
                 "correct EXTTRAIL, or forget the position with `yb-extract unregister NAME`",
             )
         self.committed = stored.position if stored else None
-        await asyncio.to_thread(set_mark, replicat.trail, replicat.name, self.committed)
+        self._marked = mark.position if mark and mark.trail_id == self._trail_id else None
+        if (
+            mark
+            and mark.position
+            and not (self._marked and self.committed and self._marked <= self.committed)
+        ):
+            await asyncio.to_thread(set_mark, replicat.trail, replicat.name, self.committed)
+            self._marked = self.committed
+        await self._advance_mark()
         if not stored and (opening := opening_after_purge(replicat.trail)):
             fix = "`yb-extract reload` on its Extract brings whole tables"
             log.warning("%s starts on a purged trail, and gets no earlier rows; %s", replicat.name, fix)
@@ -127,11 +137,17 @@ class Delivery:
         if self._open_records and (position := self._delivered):
             await self.target.commit(Stored(self._trail_id, position))
             self._tally.commit()
-            is_in_new_file = not self.committed or self.committed.sequence != position.sequence
             self.committed, self._open_records, self.has_made_progress = position, 0, True
-            if is_in_new_file:
-                await asyncio.to_thread(set_mark, self._replicat.trail, self._replicat.name, position)
         self.committed_micros = self._delivered_micros
+        await self._advance_mark()
+
+    async def _advance_mark(self) -> None:
+        """A mark that lags only holds more files, so a full disk must not stop the delivery that frees it."""
+        position, marked = self.committed, self._marked
+        if position and (marked is None or marked.sequence < position.sequence):
+            with suppress(PassingFault):
+                await asyncio.to_thread(set_mark, self._replicat.trail, self._replicat.name, position)
+                self._marked = position
 
     def _refuse_unmapped_partitions(self, records: list[Record]) -> None:
         for record in records:

@@ -80,7 +80,9 @@ class ReplicatProgram:
             return
         self._is_seeking_gap = True
         try:
-            gap = await find_later_gap(self._replicat.trail, problem)
+            gap = await find_later_gap(
+                self._replicat.trail, problem, awaits_restart=not self._catch_up_to_micros
+            )
         finally:
             self._is_seeking_gap = False
         if gap is None or any(known.position == gap.position for known in suspect.gaps):

@@ -8,8 +8,10 @@ from yb_extract.replicat.feed import Feed
 from yb_extract.trail import Change, Position, Record, TableEvent
 from yb_extract.trail.location import TrailLocation
 
-# An Extract that is running but cannot reach its source must not keep the stop from being reported.
+# An Extract that cannot reach its source, or has long loads to do, must not keep the stop from being reported.
 _PATIENCE_SECONDS = 120
+# Long enough for systemd to start one again that was killed.
+_RESTART_SECONDS = 20
 
 
 class RowProblem(YbxError):
@@ -38,9 +40,13 @@ class Suspect:
         return result
 
 
-async def find_later_gap(trail: TrailLocation, problem: RowProblem) -> TableEvent | None:
+async def find_later_gap(
+    trail: TrailLocation, problem: RowProblem, *, awaits_restart: bool
+) -> TableEvent | None:
     """Reads on until the Extract has looked at the catalog, because a gap can be written after its cause."""
     noticed_micros, deadline = time.time_ns() // 1000, time.monotonic() + _PATIENCE_SECONDS
+    grace_seconds = _RESTART_SECONDS if awaits_restart else 0
+    seen_running_at = time.monotonic()
     async with Feed(trail, problem.position, notices_end=True) as feed:
         while True:
             batch = await feed.next()
@@ -50,7 +56,11 @@ async def find_later_gap(trail: TrailLocation, problem: RowProblem) -> TableEven
                 if record.op in ("gap", "load_begin"):
                     reason = record.reason or "it is about to be loaded again"
                     return TableEvent("gap", problem.position, problem.layout, record.time, reason, "stale")
-            if batch.is_final or batch.look.local_micros >= noticed_micros:
+            if not batch.is_final:
+                seen_running_at = time.monotonic()
+            elif time.monotonic() - seen_running_at >= grace_seconds:
+                return None
+            if batch.look.local_micros >= noticed_micros and not batch.look.owes_loads:
                 return None
             if not batch.records and time.monotonic() > deadline:
                 return None

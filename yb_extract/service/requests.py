@@ -46,11 +46,7 @@ class RequestQueue:
     def rewrite(self, path: Path, request: Request) -> None:
         try:
             make_folder(self._folder)
-            replace_file(path, msgspec.json.encode(request))
-            if os.geteuid() == 0:  # under sudo, the service's own user must still be able to read it
-                owner = self._folder.parent.stat()
-                for made in (self._folder, path):
-                    os.chown(made, owner.st_uid, owner.st_gid)
+            replace_file(path, msgspec.json.encode(request), owned_like=self._folder.parent)
         except OSError as error:
             raise YbxError(Code.LOCAL_FILE, f"cannot write {path}: {error.strerror}") from error
 

@@ -57,12 +57,7 @@ def set_mark(location: TrailLocation, reader: str, position: Position | None) ->
     with file_errors("write", path):
         make_folder(location.readers)
         with marks_locked(location, exclusive=False):
-            replace_file(path, content)
-        if os.geteuid() == 0:  # under sudo, the service's own user must still be able to read it
-            owner = location.prefix.parent.stat()
-            for made in (location.readers, path):
-                if made.stat().st_uid != owner.st_uid:
-                    os.chown(made, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            replace_file(path, content, owned_like=location.prefix.parent)
 
 
 def remove_mark(location: TrailLocation, reader: str) -> None:

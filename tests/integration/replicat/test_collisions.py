@@ -62,6 +62,18 @@ def test_a_silent_truncate_explains_its_collisions(replicat_between):
     assert replicat.status()["status"] == "RUNNING"
 
 
+def test_a_collision_waits_for_an_extract_that_is_restarting(pg_replicat):
+    source, target = loaded(pg_replicat)
+    target.sql("DELETE FROM t")
+    source.sql("UPDATE t SET v = 'z'")
+    pg_replicat.extract.catch_up()
+    pg_replicat.launch().wait_until(lambda: "next look" in (pg_replicat.status().get("waiting_for") or ""))
+    pg_replicat.extract.run("reload", "public.t")
+    pg_replicat.extract.start()
+
+    pg_replicat.wait_until_equal("t")
+
+
 def test_handlecollisions_resolves_by_the_key_and_counts(replicat):
     source, target = loaded(replicat, "(1, 'a'), (2, 'b'), (3, 'c'), (4, 'd')")
     target.sql("INSERT INTO t VALUES (5, 'ours'), (40, 'ours')", "DELETE FROM t WHERE id IN (2, 3)")

@@ -10,6 +10,8 @@ from tests.support.meddler import Meddler
 from tests.support.proxy import Proxy
 from tests.support.replicat import LOADED, Replicat
 from tests.support.workload import churn, writers
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.marks import read_mark
 
 ACCOUNTS = 600
 
@@ -163,16 +165,21 @@ def test_random_dml_ddl_kills_and_recoveries_end_equal(replicat_between, ends, s
     replicat.run("compare")
 
 
-def test_a_replicat_waits_while_a_full_disk_refuses_its_mark(pg_replicat, tmp_path):
-    source, target, full = pg_replicat.source, pg_replicat.target, tmp_path / "full"
+def test_a_full_disk_holds_up_only_a_replicat_that_has_no_mark(pg_replicat, tmp_path):
+    replicat, source, full = pg_replicat, pg_replicat.source, tmp_path / "full"
     source.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    pg_replicat.extract.register()
-    pg_replicat.sync()
-    pg_replicat.start(program="tests.soak.full_disk", env={"FULL": str(full)})
+    replicat.extract.register()
     full.touch()
-    target.cut_connections()
-    source.sql("INSERT INTO t VALUES (1)")
-    pg_replicat.extract.catch_up()
-    pg_replicat.wait_until(lambda: "REP1: No space left on device; trying again" in pg_replicat.log)
+    replicat.launch(program="tests.soak.full_disk", env={"FULL": str(full)})
+    replicat.wait_until(lambda: "No space left on device" in replicat.log)
     full.unlink()
-    pg_replicat.wait_until(lambda: pg_replicat.is_equal("t"))
+    replicat.wait_until(lambda: replicat.status().get("healthy"))
+
+    full.touch()
+    replicat.target.cut_connections()
+    source.sql("INSERT INTO t VALUES (1)")
+    replicat.extract.catch_up()
+    replicat.wait_until(lambda: replicat.is_equal("t"))
+    full.unlink()
+    trail = TrailLocation(replicat.trail)
+    replicat.wait_until(lambda: read_mark(trail, "REP1").position.sequence == max(trail.sequences()))

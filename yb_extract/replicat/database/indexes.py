@@ -79,7 +79,7 @@ class IndexShelf:
                     "index %s is set aside until %s is loaded", display_name(index.name), table.display_name
                 )
             else:  # a DBA is changing it, so it stays theirs
-                await self._forget(table.name[0], index.name)
+                await self._connection.query(self._forgetting(table.name[0], index.name))
 
     async def bring_back(self, is_due: Callable[[Name], bool]) -> set[Name]:
         """Returns the tables that had any set aside."""
@@ -89,7 +89,7 @@ class IndexShelf:
             if is_due(table := (saved.table_schema, saved.table_name)):
                 tables.add(table)
                 await self._rebuild(saved)
-                await self._forget(saved.table_schema, saved.index_name)
+                await self._connection.query(self._forgetting(saved.table_schema, saved.index_name))
         return tables
 
     async def _rebuild(self, saved: _Saved) -> None:
@@ -112,13 +112,11 @@ class IndexShelf:
             for statement in statements:
                 await run_ddl(self._connection, statement, shown, "cannot be built again")
         except Unalterable as error:
-            give_up = f"DELETE FROM {INDEXES} WHERE index_name = {sql.literal(saved.index_name)}"
+            give_up = self._forgetting(saved.table_schema, saved.index_name)
             raise YbxError(
                 Code.TARGET_TABLE_UNSUITABLE, error.message, f"{error.fix}; or do without it: {give_up}"
             ) from None
 
-    async def _forget(self, schema: str, index: str) -> None:
-        await self._connection.query(
-            f"""DELETE FROM {INDEXES} WHERE {self._store.is_ours}
-                AND table_schema = {sql.literal(schema)} AND index_name = {sql.literal(index)}"""
-        )
+    def _forgetting(self, schema: str, index: str) -> str:
+        which = f"table_schema = {sql.literal(schema)} AND index_name = {sql.literal(index)}"
+        return f"DELETE FROM {INDEXES} WHERE {self._store.is_ours} AND {which}"
