@@ -5,10 +5,11 @@ from decimal import Decimal
 
 from benchmarks.debezium_engine import VERSION, Debezium
 from tests.support.jars import why_no_java
-from yb_extract.formats.choice import choose_format, newest_header
+from yb_extract.formats.choice import choose_format
 from yb_extract.formats.messages import TableFormat
 from yb_extract.formats.names import topic_name
 from yb_extract.trail import Boundary, Change, TrailReader
+from yb_extract.trail.file import newest_header
 
 # For each type: an ordinary value, then awkward ones.
 COMMON = {

@@ -1,4 +1,8 @@
+import subprocess
+import sys
+
 from benchmarks.figures import HEADING, PAGE, Figure, with_figures
+from tests.support.processes import PROJECT
 
 
 def test_a_run_replaces_only_its_own_rows_and_marks_what_falls_short():
@@ -14,3 +18,10 @@ def test_a_run_replaces_only_its_own_rows_and_marks_what_falls_short():
         "\nAfter\n"
     )
     assert HEADING in PAGE.read_text(encoding="utf-8")
+
+
+def test_every_benchmark_imports():
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--help"], cwd=PROJECT, capture_output=True, text=True
+    )
+    assert "debezium|latency" in done.stdout, done.stderr

@@ -8,7 +8,7 @@ from yb_extract.replicat.feed import Feed
 from yb_extract.trail import Change, Position, Record, TableEvent
 from yb_extract.trail.location import TrailLocation
 
-# An Extract that cannot reach its source, or has long loads to do, must not keep the stop from being reported.
+# An Extract that cannot reach its source, or has long loads to do, must not keep us from stopping.
 _PATIENCE_SECONDS = 120
 # Long enough for systemd to start one again that was killed.
 _RESTART_SECONDS = 20
