@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from yb_extract.replicat.cutter import Cutter
 from yb_extract.replicat.database.rounds import keyed_rounds
-from yb_extract.replicat.database.values import NOT_SENT, NULL, images, overlay
+from yb_extract.replicat.database.values import NOT_SENT, NULL, copy_text_of_inserts, images, overlay
 from yb_extract.trail import Boundary, Change, Layout, Position, TableEvent
+from yb_extract.trail.tuples import decode_copy_line
 
 LAYOUT = Layout("public", "t", 1, (), ("id",), "d")
 KEYS = st.sampled_from([b"1", b"2", b"3"])
@@ -44,6 +45,21 @@ def test_the_quick_split_reads_what_the_lengths_say(row):
 def test_a_length_that_looks_like_a_marker_is_not_one():
     row = [b"doc", b"x" * int.from_bytes(b"\1t\0 ")]
     assert images(change("insert", None, row), 2)[1] == row
+    assert copy_text_of_inserts([change("insert", None, row)], 2) == b"\t".join(row) + b"\n"
+
+
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0")) | st.sampled_from(
+    ["t", "n", "\\N", "\\.", "\t\n\r", "t" * 116, "t" * 252, "t" * 253, "t" * 0x7474]
+)
+
+
+@given(
+    st.lists(st.tuples(TEXTS, TEXTS), min_size=1) | st.lists(st.tuples(TEXTS | st.none(), TEXTS), min_size=1)
+)
+def test_inserts_become_copy_text_that_reads_back_the_same(rows):
+    inserts = [change("insert", None, [NULL if v is None else v.encode() for v in row]) for row in rows]
+    *lines, rest = copy_text_of_inserts(inserts, 2).split(b"\n")
+    assert ([tuple(decode_copy_line(line)) for line in lines], rest) == (rows, b"")
 
 
 def one_by_one(rows, steps):

@@ -151,7 +151,7 @@ class Delivery:
 
     def _refuse_unmapped_partitions(self, records: list[Record]) -> None:
         for record in records:
-            if isinstance(record, TableEvent) and record.partition_of:
+            if type(record) is TableEvent and record.partition_of:
                 name = record.layout.qualified_name
                 if problem := self._replicat.unmapped_partition(name, record.partition_of):
                     raise problem

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.replicat import LOADED
 
 
@@ -39,6 +41,21 @@ def test_a_collision_stops_behind_the_last_good_transaction(replicat):
     replicat.extract.run("reload", "public.t")
     replicat.sync()
     replicat.assert_equal("t")
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_one_duplicate_among_many_inserts_is_named_or_resolved(pg_replicat, has_index):
+    source, target = loaded(pg_replicat)
+    if not has_index:
+        target.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
+    target.sql("INSERT INTO t VALUES (700, 'ours')")
+    source.sql("INSERT INTO t SELECT g, 'theirs' FROM generate_series(10, 1000) g")
+    assert "YBX-7001 the insert of public.t (id='700')" in pg_replicat.sync(expect=3).stderr
+    assert target.value("SELECT count(*) FROM t") == 4
+
+    pg_replicat.configure("HANDLECOLLISIONS").catch_up()
+    pg_replicat.assert_equal("t")
+    assert counts(pg_replicat)["collision"] == 1
 
 
 def test_a_row_that_came_and_went_still_collides(pg_replicat):

@@ -52,6 +52,10 @@ class Applier:
         self._remarks: Counter[tuple[Name, str]] = Counter()
         self._discard_lines: list[bytes] = []
 
+    @property
+    def is_busy(self) -> bool:
+        return self._running is not None and not self._running.done()
+
     async def begin(self) -> None:
         """On return the transaction is open, and the connection is free for other statements."""
         await self.wait()
@@ -77,7 +81,8 @@ class Applier:
             return
         groups = list(_by_table(changes, destinations))
         try:
-            script = _script(groups, destinations)
+            # In a thread, because the running script needs the loop to feed its COPY.
+            script = await asyncio.to_thread(_script, groups, destinations)
         except ValueNotSent:
             self._grow_wary()
             raise Restart from None

@@ -58,6 +58,15 @@ class Destination:
     def is_key_unique(self) -> bool:
         return self.table.index_for(field.column.attnum for field in self.key) is not None
 
+    @property
+    def refuses_duplicates(self) -> bool:
+        """A unique index finds them for us. In any other case we must look."""
+        return self.mode == Mode.STRICT and self.is_key_unique
+
+    @property
+    def takes_whole_rows(self) -> bool:
+        return len(self.fields) == self.width
+
 
 def key_names(layout: Layout, route: Route) -> tuple[str, ...]:
     unknown = [name for name in route.key_columns if name not in layout.column_names]

@@ -27,6 +27,7 @@ from yb_extract.trail.state import Name
 log = logging.getLogger(__name__)
 
 _SCRIPT_ROWS = 5000
+_FEWEST_SCRIPT_ROWS = 1000
 _SCRIPT_BYTES = 2 << 20
 _LOOK_SECONDS = 2
 
@@ -86,6 +87,8 @@ class DatabaseTarget:
                 await self._tables.take(record)
                 name = record.layout.qualified_name
                 self._tally.add(name, "truncate", record.op == "truncate" and name in destinations)
+        if len(self._pending) >= _FEWEST_SCRIPT_ROWS and not self._applier.is_busy:
+            await self._flush()  # an idle server need not wait for a full script
         if time.monotonic() - self._flushed_at > self._replicat.settings.timeout_seconds / 4:
             # A long run of unmapped rows must not look like a client that has frozen.
             await self._flush()

@@ -9,7 +9,14 @@ from msgspec import Struct
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.destination import Destination, Field, Mode
 from yb_extract.replicat.database.rounds import Key, Round, keyed_rounds, keyless_effect
-from yb_extract.replicat.database.values import NOT_SENT, NULL, Row, array_literal, copy_text
+from yb_extract.replicat.database.values import (
+    NOT_SENT,
+    NULL,
+    Row,
+    array_literal,
+    copy_text,
+    copy_text_of_inserts,
+)
 from yb_extract.trail import Change
 from yb_extract.trail.state import Name
 
@@ -46,10 +53,13 @@ def replace_rows(table: TargetTable, values: dict[str, str], rows: str) -> str:
 
 def statements_for(destination: Destination, changes: Sequence[Change]) -> list[Statement]:
     writer = _Writer(destination)
-    is_plain = destination.takes_plain_loads and len(destination.fields) == destination.width
-    if is_plain and all(change.op == "load" for change in changes):
+    ops = {change.op for change in changes}
+    destination.takes_plain_loads &= ops == {"load"}
+    if destination.takes_whole_rows and destination.takes_plain_loads:
         return [writer.copy(b"\n".join([change._encoded for change in changes]) + b"\n", len(changes))]
-    destination.takes_plain_loads &= all(change.op == "load" for change in changes)
+    is_copy = ops == {"insert"} and len(changes) >= _FEWEST_ROWS_TO_COPY and destination.takes_whole_rows
+    if is_copy and (destination.refuses_duplicates or not destination.key):
+        return [writer.copy(copy_text_of_inserts(changes, destination.width), len(changes))]
     if destination.key:
         rounds = keyed_rounds(changes, destination.width, [field.place for field in destination.key])
         found = [statement for effect in rounds for statement in writer.apply(effect)]
@@ -76,8 +86,7 @@ class _Writer:
     def apply(self, effect: Round) -> Iterator[Statement]:
         if effect.deletes:
             yield self._delete(effect.deletes, len(effect.deletes))
-        # A unique index refuses a duplicate for us. In any other case we must look.
-        relies_on_index = self._mode == Mode.STRICT and self._destination.is_key_unique
+        relies_on_index = self._destination.refuses_duplicates
         if effect.absent:
             yield self._require_absent(effect.absent)
         if effect.moves:
@@ -121,7 +130,7 @@ class _Writer:
     def _insert(self, rows: Collection[Sequence[bytes]]) -> Statement:
         fields = self._destination.fields
         if len(rows) >= _FEWEST_ROWS_TO_COPY:
-            is_whole = len(fields) == self._destination.width
+            is_whole = self._destination.takes_whole_rows
             written = rows if is_whole else [[row[field.place] for field in fields] for row in rows]
             return self.copy(copy_text(written), len(rows))
         return self._statement(

@@ -1,7 +1,7 @@
 """Rows as bytes, from the trail's encodings straight into SQL arrays and COPY text. No I/O.
 
-Text never holds a zero byte, and UTF-8 none of the three highest. So these can stand for what is not text,
-and a whole batch is escaped in a few passes.
+UTF-8 never holds the four highest bytes. So these can stand for what is not text, and a whole batch is escaped
+in a few passes.
 """
 
 import re
@@ -12,14 +12,16 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.trail import Change
 from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_copy_line
 
-NULL, NOT_SENT, _NEXT_FIELD, _NEXT = b"\xff", b"\xfe", b"\xfd", b"\x00"
+NULL, NOT_SENT, _NEXT_FIELD, _NEXT = b"\xff", b"\xfe", b"\xfd", b"\xfc"
 Row = list[bytes]
 
 _SEPARATORS = bytes.maketrans(_NEXT_FIELD + _NEXT, b"\t\n")
 _INT32 = struct.Struct(">i").unpack_from
 _TEXT, _NULL, _OLD_KEY, _NEW_ROW = b"tnKN"
 _FIRST_VALUE = ROW_PREFIX_BYTES + 3
-_split_texts = re.compile(rb"t\x00...", re.DOTALL).split
+# Text holds no zero byte. So where every value is there, and its length starts with one, none need be read.
+_TEXT_OPENING = re.compile(rb"t\x00...", re.DOTALL)
+_SHORT_BYTES = 1 << 24
 
 
 class ValueNotSent(Exception):
@@ -33,8 +35,7 @@ def images(change: Change, width: int) -> tuple[Row | None, Row | None]:
         if change.op == "load":
             return None, _loaded_row(data)
         if data[ROW_PREFIX_BYTES] == _NEW_ROW:
-            # Where every value is there, and every length starts with a zero byte, none need be read.
-            row = _split_texts(data[_FIRST_VALUE:]) if len(data) < 1 << 24 else []
+            row = _TEXT_OPENING.split(data[_FIRST_VALUE:]) if len(data) < _SHORT_BYTES else []
             if len(row) == width + 1:
                 del row[0]
                 return None, row
@@ -82,7 +83,21 @@ def array_literal(values: Iterable[bytes]) -> bytes:
 
 
 def copy_text(rows: Iterable[Sequence[bytes]]) -> bytes:
-    text = _whole(_NEXT.join(map(_NEXT_FIELD.join, rows))) + _NEXT
+    return _escaped(_NEXT.join(map(_NEXT_FIELD.join, rows)))
+
+
+def copy_text_of_inserts(inserts: Sequence[Change], width: int) -> bytes:
+    """Unless one has a NULL, the rows are never taken apart."""
+    tuples = _NEXT.join([change._encoded[_FIRST_VALUE:] for change in inserts])
+    if len(tuples) < _SHORT_BYTES:
+        fields, count = _TEXT_OPENING.subn(_NEXT_FIELD, tuples)
+        if count == width * len(inserts):
+            return _escaped(fields[1:].replace(_NEXT + _NEXT_FIELD, _NEXT))
+    return copy_text([images(change, width)[1] or () for change in inserts])
+
+
+def _escaped(lines: bytes) -> bytes:
+    text = _whole(lines) + _NEXT
     for plain, escaped in (
         (b"\\", b"\\\\"),
         (b"\t", b"\\t"),
