@@ -102,7 +102,9 @@ class Scope:
                 "publish_via_partition_root hides its name, and a TRUNCATE of it",
                 "use a publication with publish_via_partition_root = false",
             )
-        if table.unsent_attnums.intersection(table.key) or not table.columns:
+        if not table.columns:
+            return Obstacle("the stream would send none of its columns", "give it a published, plain column")
+        if table.unsent_attnums.intersection(table.key):
             return Obstacle("the stream would not send all of its key", "key it on published, plain columns")
         if not table.key and not self.dialect.streams_keyless_tables:
             reason = f"it has no primary key, which {self.dialect.product} needs"
