@@ -18,7 +18,7 @@ from yb_extract.trail.state import Name, TableState
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 2
 # One to have YugabyteDB track the table again, and one to skip the window after publishing it.
 _MOST_HANDOVERS = 2

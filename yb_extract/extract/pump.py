@@ -62,10 +62,11 @@ class Pump:
         """On a timer of its own, so that the server hears from us while the disk stalls."""
         while True:
             self.confirm()
-            await asyncio.sleep(_STATUS_GAP_SECONDS)
+            next_at = time.monotonic() + _STATUS_GAP_SECONDS
             with suppress(TimeoutError):
                 async with asyncio.timeout(_STATUS_SECONDS):
                     await self._status_due.wait()
+            await asyncio.sleep(next_at - time.monotonic())
             self._status_due.clear()
 
     def confirm(self) -> None:

@@ -44,12 +44,14 @@ class Loader:
         self._unknown_errors: dict[int, int] = {}
         self.too_big: dict[int, str] = {}
         self.failures: dict[int, YbxError] = {}
+        self._has_update = asyncio.Event()
         self._ledger.listeners.append(self._on_update)
         for table in self._ledger.tables.values():
             if table.load and table.load.key_index:  # rows can move into its finished part from the start
                 self._track(table.relation_id)
 
     def _on_update(self, update: TableUpdate) -> None:
+        self._has_update.set()
         relation_id = update.table.relation_id
         if update.op in ("gap", "load_begin", "load_end", "forget") and relation_id in self._trackers:
             self._trackers.pop(relation_id).end_attempt()
@@ -101,9 +103,16 @@ class Loader:
                     await self._attempt(reader, table)
                 else:
                     reader.close()
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                    await self._rest()
         finally:
             reader.close()
+
+    async def _rest(self) -> None:
+        """Only an update can make a load due, so an idle Extract need not keep looking."""
+        await asyncio.sleep(_PAUSE_SECONDS)
+        if not any(map(self.is_owed, self._ledger.tables.values())):
+            self._has_update.clear()
+            await self._has_update.wait()
 
     def _candidates(self) -> list[Table]:
         now = time.monotonic()
