@@ -1,7 +1,7 @@
 """Rows as bytes, from the trail's encodings straight into SQL arrays and COPY text. No I/O.
 
-UTF-8 never holds the four highest bytes. So these can stand for what is not text, and a whole batch is escaped
-in a few passes.
+UTF-8 never holds the four highest bytes. So these can stand for what is not text, and a whole batch is
+escaped in a few passes.
 """
 
 import re
