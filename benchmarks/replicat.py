@@ -2,12 +2,11 @@
 
 import json
 import statistics
-import sys
 import time
 from itertools import count
 
 from benchmarks.capture import OLTP, OLTP_TABLES
-from benchmarks.harness import BULK_COLUMNS, bulk_insert, time_process
+from benchmarks.harness import BULK_COLUMNS, bulk_insert, bulk_inserts
 from tests.support.replicat import Replicat
 from tests.support.servers import with_database
 from tests.support.sources import Source
@@ -22,9 +21,8 @@ _numbers = count(1)
 def run(stand):
     stand.source.sql(TABLES)
     transactions, bulk, huge = (stand.scaled(rows) for rows in (100_000, 1_000_000, 2_000_000))
-    batches = [bulk_insert("bulk", first + 1, min(first + 10_000, bulk)) for first in range(0, bulk, 10_000)]
     apply(stand, "OLTP", 4 * transactions, [OLTP.format(transactions=transactions)], "accounts")
-    compare(stand, apply(stand, "bulk", bulk, batches, "bulk"), bulk)
+    compare(stand, apply(stand, "bulk", bulk, bulk_inserts("bulk", bulk), "bulk"), bulk)
     apply(stand, "one transaction", huge, [bulk_insert("huge", 1, huge)], "huge")
     latency(stand)
 
@@ -58,16 +56,7 @@ def apply(stand, title, rows, workload, table):
     theirs.sql("DROP SUBSCRIPTION peer", "CHECKPOINT")
 
     replicat = Replicat(extract, ours, f"REP{next(_numbers)}")
-    we = time_process(
-        sys.executable,
-        "-m",
-        "yb_extract",
-        "start",
-        replicat.name,
-        "--until-caught-up",
-        "--home",
-        stand.folder,
-    )
+    we = stand.catch_up(replicat)
     replicat.run("compare", table)
     detail = (
         f"{rows / we.seconds:,.0f} against {rows / their_seconds:,.0f} rows/s;"
