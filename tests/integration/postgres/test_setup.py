@@ -194,3 +194,25 @@ def test_an_interrupted_catch_up_does_not_exit_0(postgres, pg_extract):
     )
     pg_extract.run("stop")
     assert "YBX-2007" in pg_extract.wait_for_exit(3)
+
+
+@pytest.mark.parametrize(
+    ("create", "cause", "mend"),
+    [
+        ("CREATE UNLOGGED TABLE odd (id serial PRIMARY KEY)", "it is unlogged", "SET LOGGED"),
+        ("CREATE TABLE odd ()", "none of its columns", "ADD id serial PRIMARY KEY"),
+    ],
+)
+def test_a_table_that_cannot_be_streamed_is_reported_and_joins_once_mended(
+    postgres, pg_extract, create, cause, mend
+):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY)", create)
+    pg_extract.register("INITIALLOAD\nTABLE public.*;")
+    postgres.sql("INSERT INTO t VALUES (1)", "INSERT INTO odd DEFAULT VALUES")
+    [warning] = [line for line in pg_extract.catch_up().stderr.splitlines() if "YBX-3005 public.odd" in line]
+    assert cause in warning
+    pg_extract.assert_equal("t")
+
+    postgres.sql(f"ALTER TABLE odd {mend}")
+    pg_extract.catch_up()
+    pg_extract.assert_equal("t", "odd")
