@@ -1,13 +1,16 @@
 """The commands that need no server."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
 
 from tests.support.extract import PROJECT, run_command
 from tests.support.trails import table, writing
+from yb_extract.cli.app import app
 from yb_extract.errors import catalogue
 from yb_extract.params.keywords import READERS
 
@@ -78,6 +81,7 @@ def test_dump_follows_a_growing_trail(home):
         (["trail", "dump", "EXT1", "--since", "noon"], "YBX-1003"),
         (["trail", "dump", "EXT1", "--from", "here"], "is not a trail position"),
         (["trail", "verify", "no/such"], "YBX-1003"),
+        (["schema", "history", "EXT1", "public.nope"], "no table matches public.nope"),
         (["explain", "YBX-9"], "YBX-1003"),
     ],
 )
@@ -95,3 +99,19 @@ def test_the_docs_have_every_error_and_every_keyword():
     assert (PROJECT / "docs" / "errors.md").read_text() == catalogue.as_markdown()
     reference = (PROJECT / "docs" / "parameters.md").read_text()
     assert [keyword for keyword in READERS if f"`{keyword}" not in reference] == []
+
+
+def test_every_option_that_we_advise_exists():
+    files = [PROJECT / "README.md", *PROJECT.glob("docs/*.md"), *PROJECT.glob("yb_extract/**/*.py")]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files) + catalogue.as_markdown()
+    root, advised, unknown = typer.main.get_command(app), 0, []
+    for line in re.findall(r"(?:^|`)yb-extract ([^`#|\n]+)", text, re.MULTILINE):
+        command, words = root, line.split()
+        while words and words[0] in getattr(command, "commands", ()):
+            command = command.commands[words.pop(0)]
+        known = {option for parameter in (*root.params, *command.params) for option in parameter.opts}
+        options = re.findall(r"(?<!\S)--[a-z-]+", line)
+        advised += len(options)
+        unknown += [(line, option) for option in options if option not in known | {"--help"}]
+    assert advised > 20
+    assert unknown == []

@@ -1,6 +1,6 @@
 """`schema history`, `schema diff` and `schema forget`."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -18,18 +18,20 @@ from yb_extract.cli.context import (
     say,
     table_pattern,
 )
-from yb_extract.errors import EXIT_PROBLEM_FOUND
+from yb_extract.errors import EXIT_PROBLEM_FOUND, Code, YbxError
 from yb_extract.params.home import Home
 
 app = typer.Typer(help="The recorded layouts of the tables.", no_args_is_help=True)
 OneTable = Annotated[str | None, typer.Argument(metavar="[TABLE]", help="Only this one. Wildcards work.")]
 
 
-Matcher = Callable[[tuple[str, str]], bool]
-
-
-def _matcher(table: str | None) -> Matcher:
-    return table_pattern(table or "*.*").matches
+def _chosen(table: str | None, names: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
+    """A misspelt name must not pass for a table with nothing to report."""
+    pattern = table_pattern(table or "*.*")
+    chosen = set(filter(pattern.matches, names))
+    if table and not chosen:
+        raise YbxError(Code.USAGE, f"no table matches {pattern}", "`yb-extract info NAME` lists the tables")
+    return chosen
 
 
 @app.command()
@@ -44,12 +46,10 @@ def history(
     from yb_extract.trail import TrailReader
 
     with reporting_errors(name, as_json=as_json):
-        matches, reader = _matcher(table), TrailReader(load_trail_path(home_of(context, home), name))
-        events = [
-            event
-            for event in reader.table_events()
-            if event.op != "truncate" and matches((event.layout.schema, event.layout.table))
-        ]
+        reader = TrailReader(load_trail_path(home_of(context, home), name))
+        events = [event for event in reader.table_events() if event.op != "truncate"]
+        chosen = _chosen(table, (event.layout.qualified_name for event in events))
+        events = [event for event in events if event.layout.qualified_name in chosen]
     if as_json:
         print_json([msgspec.json.decode(record_text.as_json(event)) for event in events])
     else:
@@ -67,12 +67,12 @@ def diff(
     with reporting_errors(name, as_json=as_json):
         chosen = home_of(context, home)
         show = _diff_target if program_of(chosen, name) == "REPLICAT" else _diff_source
-        differs = show(chosen, name, _matcher(table), as_json=as_json)
+        differs = show(chosen, name, table, as_json=as_json)
     if differs:
         raise typer.Exit(EXIT_PROBLEM_FOUND)
 
 
-def _diff_target(home: Home, name: str, matches: Matcher, *, as_json: bool) -> bool:
+def _diff_target(home: Home, name: str, table: str | None, *, as_json: bool) -> bool:
     import asyncio
 
     import msgspec
@@ -82,7 +82,10 @@ def _diff_target(home: Home, name: str, matches: Matcher, *, as_json: bool) -> b
     from yb_extract.trail.layout import display_name
 
     pairs = asyncio.run(inspection.diff(Replicat.load(home, name)))
-    found = [(pair, pair.differences()) for pair in pairs if matches(pair.source.name) and pair.differences()]
+    chosen = _chosen(table, (pair.source.name for pair in pairs))
+    found = [
+        (pair, pair.differences()) for pair in pairs if pair.source.name in chosen and pair.differences()
+    ]
     if as_json:
         tables = [
             {
@@ -105,15 +108,16 @@ def _diff_target(home: Home, name: str, matches: Matcher, *, as_json: bool) -> b
     return bool(found)
 
 
-def _diff_source(home: Home, name: str, matches: Matcher, *, as_json: bool) -> bool:
+def _diff_source(home: Home, name: str, table: str | None, *, as_json: bool) -> bool:
     import asyncio
 
     from yb_extract.extract import schema
     from yb_extract.extract.group import Group
 
-    drifts = [
-        drift for drift in asyncio.run(schema.diff(Group.load(home, name))) if matches(drift.table.name)
-    ]
+    group = Group.load(home, name)
+    end, _ = group.registered_trail()
+    chosen = _chosen(table, (known.name for known in end.state.tables.values()))
+    drifts = [drift for drift in asyncio.run(schema.diff(group, end.state)) if drift.table.name in chosen]
     if as_json:
         tables = [
             {

@@ -94,4 +94,4 @@ class Group:
 
     def not_registered(self) -> YbxError:
         message = f"{self.name} is not registered for trail {self.settings.trail}"
-        return YbxError(Code.NOT_REGISTERED, message, "`yb-extract register NAME`")
+        return YbxError(Code.NOT_REGISTERED, message, f"`yb-extract register {self.name}`")

@@ -8,6 +8,7 @@ from yb_extract.extract.group import Group
 from yb_extract.operations.status import status_of
 from yb_extract.params.home import Home
 from yb_extract.params.names import TablePattern
+from yb_extract.params.parser import require_extract
 from yb_extract.service.folder import StateFolder
 from yb_extract.service.requests import Reload
 from yb_extract.source.server import reach
@@ -40,6 +41,7 @@ async def check(group: Group) -> tuple[Survey | None, list[Finding]]:
 
 def request_reload(home: Home, group: str, texts: list[str], *, afresh: bool = False) -> list[str]:
     """Returns the names of the tables whose load was queued."""
+    require_extract(home, group)
     current = status_of(home, group)
     if current.slot is None:
         raise YbxError(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from yb_extract.extract import columns, layouts, shaping
 from yb_extract.extract.ledger import Ledger
 from yb_extract.extract.row_rule import KINDS, RowRule
-from yb_extract.extract.scope import Scope
+from yb_extract.extract.scope import NO_COLUMNS, Scope
 from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.pgoutput import Relation
 from yb_extract.trail.layout import Layout
@@ -106,6 +106,8 @@ class RelationCache:
     ) -> str | None:
         if ahead and (found := self._scope.column_obstacle(ahead)):
             return found.reason
+        if not narrowed.columns:
+            return NO_COLUMNS
         misfit = None if ahead else lists.misspelling(source)
         if not misfit and narrowed != source:
             misfit = lists.misfit(source, narrowed, self._dialect)

@@ -15,7 +15,6 @@ async def read_drifts(server: Server, settings: ExtractSettings, state: TrailSta
     return guard.drifts(state.tables.values(), await catalog.read(server.control, also=state.tables))
 
 
-async def diff(group: Group) -> list[Drift]:
-    end, _ = group.registered_trail()
+async def diff(group: Group, state: TrailState) -> list[Drift]:
     async with reach(group.address) as server:
-        return await read_drifts(server, group.settings, end.state)
+        return await read_drifts(server, group.settings, state)

@@ -14,6 +14,7 @@ from yb_extract.source.catalog import CatalogTable
 from yb_extract.source.dialect import Dialect
 from yb_extract.trail.state import Name, TrailState
 
+NO_COLUMNS = "the stream would send none of its columns"
 _NOTHING, _CHANGE = "n", "c"
 
 
@@ -103,7 +104,7 @@ class Scope:
                 "use a publication with publish_via_partition_root = false",
             )
         if not table.columns:
-            return Obstacle("the stream would send none of its columns", "give it a published, plain column")
+            return Obstacle(NO_COLUMNS, "give it a published, plain column")
         if table.unsent_attnums.intersection(table.key):
             return Obstacle("the stream would not send all of its key", "key it on published, plain columns")
         if not table.key and not self.dialect.streams_keyless_tables:

@@ -110,10 +110,14 @@ def program_of(home: Home, group: str) -> Literal["EXTRACT", "REPLICAT"]:
     return "REPLICAT" if "REPLICAT" in found and "EXTRACT" not in found else "EXTRACT"
 
 
-def load_settings(home: Home, group: str) -> ExtractSettings:
+def require_extract(home: Home, group: str) -> None:
     if program_of(home, group) == "REPLICAT":
         message = f"{group_name(group)} is a Replicat, and this command is for an Extract"
         raise YbxError(Code.USAGE, message, "`yb-extract info` lists the groups")
+
+
+def load_settings(home: Home, group: str) -> ExtractSettings:
+    require_extract(home, group)
     return _load(home, group, EXTRACT)
 
 

@@ -33,6 +33,8 @@ PINNED_SETTINGS = {
     "lc_monetary": "C",
     "search_path": "pg_catalog",
     "quote_all_identifiers": "off",
+    "array_nulls": "on",
+    "xmloption": "content",
     # A policy that would hide rows from a load becomes an error.
     "row_security": "off",
     "statement_timeout": "0",
@@ -40,6 +42,7 @@ PINNED_SETTINGS = {
     "default_transaction_read_only": "off",
     "default_transaction_isolation": "read committed",
 }
+_TIMEOUTS_SINCE_VERSION = {"idle_session_timeout": 14_0000, "transaction_timeout": 17_0000}
 _COPY_BATCH_BYTES = 512 * 1024
 _COPY_MESSAGE_BYTES = 4 << 20
 _RETRY_SEND_SECONDS = 0.1
@@ -75,8 +78,10 @@ class Connection:
         except (psycopg.Error, UnicodeError) as error:
             raise faults.connection_fault(str(error)) from None
         connection = cls(driver, address)
+        version = driver.pgconn.server_version
+        timeouts = {name: "0" for name, since in _TIMEOUTS_SINCE_VERSION.items() if version >= since}
         try:
-            await connection.set(PINNED_SETTINGS)
+            await connection.set(PINNED_SETTINGS | timeouts)
         except BaseException:
             connection.close()
             raise

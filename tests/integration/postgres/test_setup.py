@@ -1,5 +1,6 @@
 """Setting an Extract up with few rights, with a DBA's publication, and after an interruption."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -7,10 +8,13 @@ import sys
 import uuid
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.servers import quick_postgres
 from tests.support.sources import Source
 from tests.support.waiting import wait_for
+from yb_extract.source.address import Address
+from yb_extract.source.connection import Connection
 
 
 @pytest.fixture
@@ -216,3 +220,17 @@ def test_a_table_that_cannot_be_streamed_is_reported_and_joins_once_mended(
     postgres.sql(f"ALTER TABLE odd {mend}")
     pg_extract.catch_up()
     pg_extract.assert_equal("t", "odd")
+
+
+def test_a_roles_timeouts_do_not_end_our_sessions(postgres):
+    names = postgres.sql(
+        "SELECT name FROM pg_settings WHERE name ~ '^(idle.*|statement|transaction)_timeout'"
+    )
+    for [name] in names:
+        postgres.sql(f"ALTER DATABASE {postgres.value('SELECT current_database()')} SET {name} = '1h'")
+
+    async def timeouts():
+        with await Connection.open(Address(conninfo_to_dict(postgres.url), "test", 30)) as connection:
+            return {await connection.value(f"SHOW {name}") for [name] in names}
+
+    assert asyncio.run(timeouts()) == {"0"}

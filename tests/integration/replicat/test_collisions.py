@@ -176,3 +176,25 @@ def test_info_names_the_lock_that_holds_us_up(replicat):
     assert "a lock on public.t, held by process" in shown
     assert "CREATE INDEX" in shown
     assert replicat.status()["reconnects"] == 0
+
+
+@pytest.mark.parametrize("lines", ["", "HANDLECOLLISIONS"])
+@pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.parametrize(
+    "taker",
+    ["UPDATE t SET id = 1.00 WHERE id = 5", "INSERT INTO t VALUES (1.00); DELETE FROM t WHERE id = 1"],
+)
+def test_a_vacated_key_in_another_spelling_is_no_collision(pg_replicat, lines, has_index, taker):
+    source, target = pg_replicat.source, pg_replicat.target
+    source.sql(
+        "CREATE TABLE t (id numeric PRIMARY KEY, v text); ALTER TABLE t ALTER v SET STORAGE EXTERNAL",
+        "INSERT INTO t VALUES (1.0, repeat('not sent again', 1000)), (5, 'five')",
+    )
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure(lines).sync()
+    if not has_index:
+        target.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
+    source.sql("UPDATE t SET id = 2 WHERE id = 1", taker)
+    pg_replicat.sync()
+    pg_replicat.assert_equal("t")
+    assert not counts(pg_replicat).get("collision")

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.replicat import LOADED
+from tests.support.replicat import LOADED, Replicat
+from tests.support.servers import fresh_database
+from tests.support.sources import Source
 
 
 def test_names_and_values_arrive_the_same_by_load_and_by_stream(replicat):
@@ -13,7 +15,8 @@ def test_names_and_values_arrive_the_same_by_load_and_by_stream(replicat):
         f"""CREATE TABLE {lines} ("select" int PRIMARY KEY, "a""b" text, "50%s" text,
             "größe" int, "it's;" text[])""",
         "CREATE TABLE v (id int PRIMARY KEY, n numeric, f float8, ts timestamptz, d date, t time,"
-        " i interval, b bytea, j json, c char(3), bits bit(3))",
+        " i interval, b bytea, j json, c char(3), bits bit(3), x xml DEFAULT 'a<b/>',"
+        " dropped regclass DEFAULT 999999::oid)",
     )
     for server in (source, target):
         database = server.value("SELECT current_database()")
@@ -23,6 +26,8 @@ def test_names_and_values_arrive_the_same_by_load_and_by_stream(replicat):
             "bytea_output = escape",
             "extra_float_digits = -3",
             "TimeZone = 'Asia/Kolkata'",
+            "array_nulls = off",
+            "xmloption = document",
         ):
             server.sql(f"ALTER DATABASE {database} SET {setting}")
 
@@ -198,3 +203,39 @@ def test_maps_rename_exclude_and_choose_the_key(pg_replicat):
     pg_replicat.extract.run("reload", "public.skipped")
     pg_replicat.sync()
     assert target.sql("SELECT * FROM copy.old_skipped ORDER BY id") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_character_that_the_target_lacks_is_a_refused_row(postgres, pg_extract, shared_postgres, rows):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    with fresh_database(shared_postgres.url, "TEMPLATE template0 ENCODING LATIN1 LOCALE 'C'") as url:
+        replicat = Replicat(pg_extract.register(LOADED), Source(url))
+        replicat.sync()
+        postgres.sql(
+            f"INSERT INTO t SELECT g, translate(g::text, '12', 'é€') FROM generate_series(1, {rows}) g"
+        )
+        assert "YBX-7002 the insert of public.t (id='2')" in replicat.sync(expect=3).stderr
+
+        replicat.configure("REPERROR (DEFAULT, DISCARD)").catch_up()
+        ids = "SELECT array_agg(id ORDER BY id) FROM t WHERE id::text NOT LIKE '%2%'"
+        assert replicat.target.value(ids) == postgres.value(ids)
+
+
+@pytest.mark.parametrize(
+    ("byte", "rows"), [("ff", 1), ("ff", 300), ("fe", 1), ("fd", 300), ("fc", 1), ("ce", 1)]
+)
+def test_a_value_that_is_not_utf8_stops_until_it_is_mended(pg_replicat, byte, rows):
+    source, target = pg_replicat.source, pg_replicat.target
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text)", "CREATE CAST (bytea AS text) WITHOUT FUNCTION")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    source.sql(rf"INSERT INTO t SELECT g, '\x{byte}'::bytea::text FROM generate_series(1, {rows}) g")
+    assert "holds a value that is not UTF-8" in pg_replicat.sync(expect=3).stderr
+    assert target.rows("t") == []
+
+    source.sql("UPDATE t SET v = repeat('x', 255)")  # its length is the byte ff
+    pg_replicat.extract.run("reload", "public.t")
+    pg_replicat.sync()
+    source.sql("UPDATE t SET v = repeat('y', 255)")
+    pg_replicat.sync()
+    pg_replicat.assert_equal("t")

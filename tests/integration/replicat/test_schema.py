@@ -128,11 +128,17 @@ def test_a_table_that_cannot_take_the_rows_stops_with_the_way_out(pg_replicat):
         "CREATE TABLE ev1 PARTITION OF ev DEFAULT",
         "INSERT INTO a VALUES (1, 'ok'); INSERT INTO b VALUES (1, 2); INSERT INTO ev VALUES (3)",
     )
-    target.sql("CREATE TABLE b (id int PRIMARY KEY)")
+    target.sql(
+        "CREATE TABLE b (id int PRIMARY KEY); CREATE UNLOGGED TABLE u (id int PRIMARY KEY)",
+        "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id)",
+        "CREATE UNLOGGED TABLE p1 PARTITION OF p DEFAULT",
+    )
     replicat.extract.register(LOADED).catch_up()
     for maps, said in {
         "MAP public.a, TARGET public.a;": "needs the type public.mood",
         "MAP public.b, TARGET public.b;": 'ALTER TABLE "public"."b" ADD "v" integer',
+        "MAP public.ev1, TARGET public.u;": 'ALTER TABLE "public"."u" SET LOGGED',
+        "MAP public.ev1, TARGET public.p;": 'ALTER TABLE "public"."p1" SET LOGGED',
         "MAP public.ev, TARGET public.ev;": "its rows come from its partition public.ev1",
         "MAP public.b, TARGET public.c, KEYCOLS (v);": "REPLICA IDENTITY FULL",
         "MAP public.b, TARGET public.d;\nMAP public.ev1, TARGET public.d;": "are both mapped to public.d",
@@ -171,6 +177,8 @@ def test_schema_diff_gives_the_sql_that_mends_each_difference(replicat):
     }
     target.sql(replicat.run("schema diff", expect=1).stdout)
     assert replicat.report("schema diff") == {"ok": True, "tables": []}
+    for group in (replicat, replicat.extract):
+        assert "no table matches public.nwe" in group.run("schema diff", "public.nwe", expect=2).stderr
 
 
 def test_partitions_and_heirs_follow_through_their_roots(pg_replicat):
@@ -240,3 +248,36 @@ def test_what_only_the_target_has_is_not_touched_unasked(pg_replicat):
     target.sql("DROP TABLE u; CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)")
     source.sql("CREATE TABLE u (id int PRIMARY KEY)")
     assert "would replace rows that public.u held" in replicat.sync(expect=3).stderr
+
+
+def test_a_target_that_becomes_unlogged_stops_a_running_replicat(pg_replicat):
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    pg_replicat.extract.register(LOADED).start()
+    pg_replicat.start().wait_until_equal("t")
+    pg_replicat.target.sql("ALTER TABLE t SET UNLOGGED")
+    pg_replicat.source.sql("INSERT INTO t VALUES (2)")
+    pg_replicat.wait_for_exit(3)
+    assert "YBX-7003 public.t is unlogged" in pg_replicat.log
+    assert pg_replicat.target.rows("t") == [{"id": "1"}]
+
+
+def test_rows_written_while_a_table_has_no_columns_arrive(pg_replicat):
+    source = pg_replicat.source
+    source.sql("CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('a')")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    source.sql(
+        "ALTER TABLE t DROP v; INSERT INTO t DEFAULT VALUES; ALTER TABLE t ADD w int DEFAULT 3",
+        "INSERT INTO t VALUES (4)",
+    )
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT w FROM t ORDER BY w") == [(3,), (3,), (4,)]
+
+
+def test_advice_names_the_group_that_it_is_for(pg_replicat):
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    assert "REP1 is a Replicat" in pg_replicat.run("reload", "public.t", expect=2).stderr
+    pg_replicat.extract.run("unregister", "--yes")
+    assert "`yb-extract register EXT1`" in pg_replicat.run("compare", expect=3).stderr

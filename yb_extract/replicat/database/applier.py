@@ -14,10 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from yb_extract.errors import YbxError
 from yb_extract.replicat.database import discards
 from yb_extract.replicat.database.destination import Destination
-from yb_extract.replicat.database.failures import Miscount, diagnose, is_about_a_row
+from yb_extract.replicat.database.failures import Miscount, diagnose, is_about_a_row, not_text
 from yb_extract.replicat.database.statements import Statement, join_methods, statements_for
 from yb_extract.replicat.database.store import Store
-from yb_extract.replicat.database.values import ValueNotSent
+from yb_extract.replicat.database.values import UnusableValue, is_text, refuse_markers
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.tally import Tally
 from yb_extract.replicat.target import Memory
@@ -83,7 +83,7 @@ class Applier:
         try:
             # In a thread, because the running script needs the loop to feed its COPY.
             script = await asyncio.to_thread(_script, groups, destinations)
-        except ValueNotSent:
+        except UnusableValue:
             self._grow_wary()
             raise Restart from None
         self._count(groups)
@@ -123,11 +123,13 @@ class Applier:
         groups = list(_by_table(changes, destinations))
         try:
             script = _script(groups, destinations)
-        except ValueNotSent as error:
+        except UnusableValue as error:
             await self._narrow_down(changes, destinations, error)
             return
+        # By itself, because a script that the server cannot convert to its encoding does not even begin.
+        await self._connection.query("SAVEPOINT script")
         try:
-            await self._run([Statement(b"SAVEPOINT script"), *script])
+            await self._run(script)
         except (Miscount, YbxError) as error:
             if isinstance(error, YbxError) and not is_about_a_row(error):
                 raise
@@ -149,6 +151,8 @@ class Applier:
             await self._apply_warily(changes[middle:], destinations)
             return
         [change] = changes
+        if not is_text(change):
+            raise not_text(change)
         destination = destinations[change.layout.qualified_name]
         failure = diagnose(error, destination)
         if not self._replicat.settings.discards(failure.sqlstate):
@@ -191,9 +195,11 @@ class Applier:
 
 
 def _script(groups: Groups, destinations: Destinations) -> list[Statement]:
-    return [
-        statement for name, changes in groups for statement in statements_for(destinations[name], changes)
-    ]
+    script = []
+    for name, changes in groups:
+        refuse_markers(changes)
+        script += statements_for(destinations[name], changes)
+    return script
 
 
 def _by_table(changes: Sequence[Change], destinations: Destinations) -> Iterator[tuple[Name, list[Change]]]:

@@ -47,6 +47,8 @@ class TargetTable(Struct, frozen=True):
     has_relatives: bool
     is_writable: bool
     is_owned: bool
+    unlogged: tuple[Name, ...]
+    """Itself, or those of its partitions, that a crash of the server would empty."""
     columns: tuple[TargetColumn, ...]
     unique_indexes: tuple[UniqueIndex, ...]
     has_source_triggers: bool
@@ -87,7 +89,7 @@ class TargetTable(Struct, frozen=True):
 
 
 # Asked at every commit, so it is small: the other changes that matter make our statements fail.
-_DIGEST = """concat_ws(' ', c.oid, c.relnatts,
+_DIGEST = """concat_ws(' ', c.oid, c.relnatts, c.relpersistence,
     (SELECT string_agg(x.indexrelid::text || x.indisvalid::text, ',' ORDER BY x.indexrelid)
      FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique),
     (SELECT string_agg(g.tgenabled::text, '' ORDER BY g.tgname) FROM pg_trigger g WHERE g.tgrelid = c.oid))"""
@@ -100,11 +102,13 @@ def count_unchanged(tables: Iterable[TargetTable]) -> str:
                WHERE digest = (SELECT {_DIGEST} FROM pg_class c WHERE c.oid = to_regclass(known.name))"""
 
 
+_FAMILY = """WITH RECURSIVE family(oid) AS (
+    SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)"""
+
+
 def _has_triggers(enabled: str) -> str:
     return f"""EXISTS (
-        WITH RECURSIVE family(oid) AS (
-            SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)
-        SELECT FROM family
+        {_FAMILY} SELECT FROM family
         WHERE EXISTS (SELECT FROM pg_trigger WHERE tgrelid = family.oid AND tgenabled IN ({enabled}))
            OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = family.oid AND ev_enabled IN ({enabled})))"""
 
@@ -127,6 +131,10 @@ async def read_tables(
             has_schema_privilege(n.oid, 'USAGE') AND (
                 SELECT bool_and(has_table_privilege(c.oid, needed))
                 FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS needed) AS is_writable,
+            ({_FAMILY} SELECT coalesce(json_agg(json_build_array(s.nspname, m.relname)), '[]')
+             FROM family JOIN pg_class m USING (oid) JOIN pg_namespace s ON s.oid = m.relnamespace
+             WHERE m.relpersistence = 'u' AND m.relkind = 'r' AND (m.oid = c.oid OR m.relispartition)
+            ) AS unlogged,
             {_has_triggers("'O'")} AS has_source_triggers,
             {_has_triggers("'R', 'A'")} AS has_replica_triggers,
             (SELECT coalesce(json_agg(found ORDER BY attnum), '[]') FROM (

@@ -35,10 +35,12 @@ class Field:
         return sql.name(self.column.name)
 
     def cast(self, text: str) -> str:
-        return f"{text}::{self.column.base_type}"
+        # The cast from text takes only a table's name, and not the number that a dropped table leaves.
+        detour = "::bpchar" if self.column.base_type == "regclass" else ""
+        return f"{text}{detour}::{self.column.base_type}"
 
     def equals(self, text: str) -> str:
-        own = self.cast(f"t.{self.name}") if self.column.is_domain else f"t.{self.name}"
+        own = f"t.{self.name}::{self.column.base_type}" if self.column.is_domain else f"t.{self.name}"
         return f"{own} OPERATOR({sql.name(self.column.operator_schema)}.=) {self.cast(text)}"
 
 

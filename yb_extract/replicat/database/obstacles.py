@@ -22,6 +22,13 @@ def obstacle(server: TargetServer, copy: Copy, table: TargetTable) -> YbxError |
             f"{server.role} may not set session_replication_role"
         )
         return YbxError(Code.PRIVILEGE_MISSING, message, server.grant_to_silence_triggers)
+    if table.unlogged:
+        statements = "; ".join(f"ALTER TABLE {sql.name(*name)} SET LOGGED" for name in table.unlogged)
+        return YbxError(
+            Code.TARGET_TABLE_UNSUITABLE,
+            f"{display_name(*table.unlogged[0])} is unlogged, so a crash would empty it unnoticed",
+            f"{statements}; and reload {copy.layout.name} if the target has crashed since it was written",
+        )
     if lost := links.lost_columns(copy, table):
         names = ", ".join(display_name(column.name) for column in lost)
         additions = ", ".join(f"ADD {sql.name(column.name)} {links.type_of(column)}" for column in lost)

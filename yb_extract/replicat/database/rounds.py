@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from yb_extract.replicat.database.values import NOT_SENT, Row, ValueNotSent, images, overlay
+from yb_extract.replicat.database.values import NOT_SENT, Row, UnusableValue, images, overlay
 from yb_extract.trail import Change
 
 Key = tuple[bytes, ...]
@@ -48,6 +48,8 @@ class Round:
         return True
 
     def delete(self, key: Key) -> bool:
+        if self.moves and key in self.inserts:
+            return False  # a row that moves away may have had this key in another spelling, as 1.0 is 1.00
         if self.inserts.pop(key, None) is not None:
             if key not in self.deletes:
                 self.absent[key] = None
@@ -112,7 +114,7 @@ def keyless_effect(changes: Sequence[Change], width: int) -> tuple[Counter[Key],
         before, after = images(change, width)
         if change.op in ("update", "delete"):
             if before is None:
-                raise ValueNotSent
+                raise UnusableValue
             old = tuple(before)
             if new[old]:
                 new[old] -= 1

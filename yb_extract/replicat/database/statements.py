@@ -104,7 +104,7 @@ class _Writer:
             fields, names = self._destination.fields, self._table.stored_names
             columns = self._columns(fields, gone) | {"copies": [b"%d" % count for count in gone.values()]}
             theirs = ", ".join(f"t.{field.name}" for field in fields)
-            ours = ", ".join(f"v.c{field.place}::{field.column.type_name}" for field in fields)
+            ours = ", ".join(f"{f.cast(f'v.c{f.place}')}::{f.column.type_name}" for f in fields)
             old = ", ".join(f"(old).{name}" for name in names)
             text = f"""WITH gone AS (
                     DELETE FROM {self._table.own_rows} t USING {_VALUES}
@@ -162,9 +162,10 @@ class _Writer:
             text = f"SELECT FROM {_VALUES}, {self._table.own_rows} t WHERE {in_the_way}"
             if self._mode != Mode.STRICT:
                 is_moving = f"EXISTS (SELECT FROM {self._table.own_rows} t WHERE {is_old})"
-                text = (
-                    f"DELETE FROM {self._table.own_rows} t USING {_VALUES} WHERE {in_the_way} AND {is_moving}"
-                )
+                # Nor is a row that is about to leave. Here `v` is all the moves.
+                stays = f"NOT EXISTS (SELECT FROM {_VALUES} WHERE {is_old})"
+                text = f"""DELETE FROM {self._table.own_rows} t USING {_VALUES}
+                           WHERE {in_the_way} AND {is_moving} AND {stays}"""
             yield self._statement(text, both, 0)
         yield from self._update(moves, is_move=True)
         if self._mode == Mode.RESOLVING:  # the row may have moved already, or never have been there

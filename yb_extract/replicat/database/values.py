@@ -24,8 +24,29 @@ _TEXT_OPENING = re.compile(rb"t\x00...", re.DOTALL)
 _SHORT_BYTES = 1 << 24
 
 
-class ValueNotSent(Exception):
-    """A statement needs a value that the source did not send."""
+class UnusableValue(Exception):
+    """A statement needs a value that the source did not send, or one that is not text."""
+
+
+def is_text(change: Change) -> bool:
+    """A server does not check what it sends: before PostgreSQL 15, a "char" comes as its raw byte."""
+    try:
+        change.in_column_order()
+    except YbxError as error:
+        return not isinstance(error.__cause__, UnicodeDecodeError)
+    return True
+
+
+def refuse_markers(changes: Sequence[Change]) -> None:
+    """The target refuses other bytes that are not UTF-8, but these would pass for NULL or a separator."""
+    rows = [c._encoded if c.op == "load" else c._encoded[ROW_PREFIX_BYTES:] for c in changes]
+    batch = b"".join(rows)
+    for marker in (NULL, NOT_SENT, _NEXT_FIELD, _NEXT):
+        # As a rule it is only part of a length.
+        if marker in batch and not all(
+            is_text(c) for c, row in zip(changes, rows, strict=True) if marker in row
+        ):
+            raise UnusableValue
 
 
 def images(change: Change, width: int) -> tuple[Row | None, Row | None]:
@@ -111,5 +132,5 @@ def _escaped(lines: bytes) -> bytes:
 
 def _whole(text: bytes) -> bytes:
     if NOT_SENT in text:
-        raise ValueNotSent
+        raise UnusableValue
     return text
