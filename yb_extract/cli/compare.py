@@ -67,7 +67,9 @@ def compare(
             say(f"{extract.name} is not running, so the source's later changes show as differences.")
         if queued:
             say(f"Queued for loading by {extract.name}: {', '.join(queued)}.")
-        say(f"{replicat.name}: source and target are {'equal' if is_equal else 'not shown to be equal'}.")
+        in_flight = sum(result.rows_in_flight for result in results)
+        verdict = f"equal{_apart_from(in_flight)}" if is_equal else "not shown to be equal"
+        say(f"{replicat.name}: source and target are {verdict}.")
     if not is_equal:
         raise typer.Exit(EXIT_PROBLEM_FOUND)
 
@@ -80,13 +82,17 @@ def _lines(result: "TableResult") -> Iterator[str]:
         yield f"{name}: not compared, because {result.not_compared}"
     else:
         verdict = f"{result.differing_rows:,} DIFFER" if result.differing_rows else "equal"
-        yield f"{name}: {result.source_rows:,} rows, {verdict}"
+        yield f"{name}: {result.source_rows:,} rows, {verdict}{_apart_from(result.rows_in_flight)}"
     for row in result.differences:
         values = (f"{display_name(column)}={_shown(value)}" for column, value in row.key.items())
         columns = f" in {', '.join(map(display_name, row.columns))}" if row.columns else ""
         yield f"  {row.kind:9}  ({', '.join(values)}){columns}"
     if more := result.differing_rows - len(result.differences):
         yield f"  and {more:,} more; --limit lists them"
+
+
+def _apart_from(rows_in_flight: int) -> str:
+    return f", apart from {rows_in_flight:,} with changes still on their way" if rows_in_flight else ""
 
 
 def _shown(value: str | None) -> str:

@@ -9,6 +9,7 @@ from yb_extract.compare.in_flight import Sighting, discount_changes
 from yb_extract.compare.queries import Side
 from yb_extract.compare.results import TableResult
 from yb_extract.compare.rows import differing_rows
+from yb_extract.compare.unseen import read_unseen
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.group import Group
 from yb_extract.replicat.database.links import linked_columns
@@ -54,15 +55,24 @@ async def compare(
         for connection in (source.control, target.connection):
             await connection.set({"lock_timeout": "0"})
             stack.callback(asyncio.create_task(Monitor(connection).run()).cancel)
-        pairs = await read_pairs(replicat, target, [t for t in end.state.tables.values() if wants(t.name)])
-        if not pairs:
+        unseen = await read_unseen(source, extract.settings, end.state)
+        results = [
+            TableResult(*name, display_name(*route.target), not_compared=why)
+            for name, why in unseen.items()
+            if wants(name) and (route := replicat.routes.route(name))
+        ]
+        known = [
+            table for table in end.state.tables.values() if wants(table.name) and table.name not in unseen
+        ]
+        pairs = await read_pairs(replicat, target, known)
+        if not (pairs or results):
             raise YbxError(
                 Code.USAGE, f"{replicat.name} maps no such table", "`yb-extract check NAME` lists them"
             )
         comparison = _Comparison(replicat, source, target, registration, most_listed)
-        results = [await comparison.compare(pair) for pair in pairs]
+        results += [await comparison.compare(pair) for pair in pairs]
         await comparison.judge()
-        return results
+        return sorted(results, key=lambda result: (result.schema, result.table))
 
 
 class _Comparison:
@@ -141,10 +151,11 @@ class _Comparison:
             await discount_changes(self._trail, sightings)
         for sighting in sightings:
             found, result = sighting.differences(), sighting.result
+            result.rows_in_flight += sighting.count - len(found)
             result.differing_rows += len(found)
             result.needs_reload |= bool(found)
             result.differences += found[: self._most_listed - len(result.differences)]
-            sighting.rows.clear()
+            sighting.clear()
 
 
 def _unsettled(state: TableState, reason: str) -> str:

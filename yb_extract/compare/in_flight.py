@@ -26,9 +26,15 @@ class Sighting:
     position: Position
     local_micros: int
     rows: defaultdict[Key, list[RowDifference]] = field(default_factory=lambda: defaultdict(list))
+    count: int = 0
 
     def add(self, difference: RowDifference) -> None:
         self.rows[tuple(difference.key.values())].append(difference)
+        self.count += 1
+
+    def clear(self) -> None:
+        self.rows.clear()
+        self.count = 0
 
     def discount(self, record: Change | TableEvent) -> None:
         """A row is not judged on what a change in flight replaces."""

@@ -21,6 +21,8 @@ class TableResult(Struct):
     source_rows: int | None = None
     target_rows: int | None = None
     differing_rows: int = 0
+    rows_in_flight: int = 0
+    """They differ too, but only in what the trail has yet to bring."""
     differences: list[RowDifference] = field(default_factory=list)
     """The first few."""
     not_compared: str = ""

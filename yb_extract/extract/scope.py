@@ -96,6 +96,10 @@ class Scope:
 
     def stream_obstacle(self, table: CatalogTable) -> Obstacle | None:
         alter = f"ALTER TABLE {sql.name(*table.name)}"
+        if table.is_foreign:
+            return Obstacle(
+                "it is a foreign table, whose rows are elsewhere", "leave it out with TABLEEXCLUDE"
+            )
         if not table.is_logged:
             return Obstacle("it is unlogged, so its changes are never streamed", f"{alter} SET LOGGED")
         if table.is_published_as_root:

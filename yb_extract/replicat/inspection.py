@@ -4,6 +4,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.errors.findings import Finding, error, warning
 from yb_extract.replicat import targets
 from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.keys import key_caveats
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.marks import remove_mark
 from yb_extract.trail.state import Table
@@ -33,6 +34,10 @@ def _judge_maps(replicat: Replicat, tables: list[Table]) -> list[Finding]:
     for table in tables:
         if problem := replicat.unmapped_partition(table.name, table.partition_of):
             findings.append(error(problem.code, problem.message, problem.fix))
+        if route := replicat.routes.route(table.name):
+            findings += [
+                Finding("warning", caveat) for caveat in key_caveats(table.layout, route.key_columns)
+            ]
     names = [name for table in tables for name in (table.name, *table.partition_of)]
     for rule in replicat.settings.maps:
         if not any(map(rule.source.matches, names)):

@@ -21,6 +21,21 @@ class RowProblem(YbxError):
         self.layout = record.layout
 
 
+def is_text(change: Change) -> bool:
+    """A server does not check what it sends: before PostgreSQL 15, a "char" comes as its raw byte."""
+    try:
+        change.in_column_order()
+    except YbxError as error:
+        return not isinstance(error.__cause__, UnicodeDecodeError)
+    return True
+
+
+def not_text(change: Change) -> RowProblem:
+    name = change.layout.name
+    message = f"the {change.op} of {name} at {change.position} holds a value that is not UTF-8"
+    return RowProblem(Code.ROW_REFUSED, message, f"mend the value at the source, and reload {name}", change)
+
+
 @dataclass
 class Suspect:
     problem: RowProblem

@@ -40,6 +40,7 @@ class CatalogTable(Struct, frozen=True):
     replica_identity: str
     has_identity_index: bool
     is_logged: bool
+    is_foreign: bool
     is_owned: bool
     listed_in: tuple[str, ...]
     """The publications that name this very table."""
@@ -83,6 +84,7 @@ class _Table(Struct, frozen=True):
     version: str
     residence: str
     is_logged: bool
+    is_foreign: bool
     replica_identity: str
     storage: int
     is_owned: bool
@@ -221,6 +223,7 @@ def _tables(
             replica_identity=table.replica_identity,
             has_identity_index=table.has_identity_index,
             is_logged=table.is_logged,
+            is_foreign=table.is_foreign,
             is_owned=table.is_owned,
             listed_in=tuple(holding.publication.pubname for holding in holdings if holding.entry),
             version=table.version,

@@ -7,6 +7,12 @@ from yb_extract.source.dialect import Dialect
 
 _FIRST_USER_OID = 16384
 _PG_CLASS, _PG_NAMESPACE = 1259, 2615
+BASE_TYPE = """LATERAL (
+    WITH RECURSIVE under(oid, next) AS (
+        SELECT t.oid, t.typbasetype FROM pg_type t WHERE t.oid = a.atttypid
+        UNION ALL SELECT t.oid, t.typbasetype FROM under JOIN pg_type t ON t.oid = under.next)
+    SELECT under.oid FROM under WHERE next = 0) AS base"""
+"""Gives `base.oid`, the type of the attribute `a` with no domain around it."""
 
 
 def unless_unchanged(document: str, digest: str) -> str:
@@ -24,8 +30,8 @@ def listing(own_tables: Iterable[str] = ()) -> str:
         FROM pg_class c
         JOIN pg_namespace n ON n.oid = c.relnamespace
         LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
-        WHERE c.relkind IN ('r', 'p') AND c.oid >= {_FIRST_USER_OID} AND n.nspname !~ '^pg_'
-          AND n.nspname <> 'information_schema'
+        WHERE (c.relkind IN ('r', 'p') OR c.relkind = 'f' AND c.relispartition)
+          AND c.oid >= {_FIRST_USER_OID} AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
           AND (n.nspname <> '{heartbeat.SCHEMA}' OR c.relname::text = ANY({sql.literals(own_tables)}))"""
 
 
@@ -110,7 +116,8 @@ def details(
                    c.relname AS name, c.relkind = 'p' AS is_partitioned, i.inhparent::bigint AS parent_id,
                    coalesce({dialect.row_version("i")}, '') AS attachment,
                    {dialect.row_version("c")} AS version, coalesce({residence}, '') AS residence,
-                   c.relpersistence = 'p' AS is_logged, c.relreplident AS replica_identity,
+                   c.relpersistence = 'p' AS is_logged, c.relkind = 'f' AS is_foreign,
+                   c.relreplident AS replica_identity,
                    c.relfilenode::bigint AS storage, pg_has_role(c.relowner, 'USAGE') AS is_owned,
                    coalesce(columns.alive, '[]') AS columns, coalesce(columns.last_attnum, 0) AS last_attnum,
                    coalesce(columns.versions, '') AS column_versions,
@@ -118,7 +125,8 @@ def details(
                    coalesce(keys.indisreplident, false) AS has_identity_index,
                    (SELECT coalesce(json_agg(
                                (x.indkey::int2[])[0:x.indnkeyatts - 1]
-                               || CASE WHEN x.indpred IS NOT NULL THEN ARRAY[0::int2] END), '[]')
+                               || CASE WHEN x.indpred IS NOT NULL OR NOT x.indimmediate
+                                  THEN ARRAY[0::int2] END), '[]')
                     FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
                    ) AS unique_keys,
                    coalesce(pg_get_expr(c.relpartbound, 0), '') AS partition_bound

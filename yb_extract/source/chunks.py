@@ -12,14 +12,25 @@ from yb_extract.trail.state import Key, Name
 
 HASH_CODES = 65536
 _DESCENDING = 1
+# A primary key always has. An identity index may name another operator class or collation.
+_HAS_DEFAULT_ORDER = """x.indisprimary OR o.opcdefault AND x.indcollation[place] = a.attcollation
+    AND NOT EXISTS (SELECT FROM pg_opclass own WHERE own.opcdefault AND own.opcmethod = o.opcmethod
+                    AND own.opcintype = base.oid AND own.oid <> o.oid)"""
+# Encodings such as EUC_JP have several codes for one of Unicode's characters.
+_SURVIVES_UTF8 = """a.attlen > 0 AND a.attcollation = 0 OR getdatabaseencoding() = 'UTF8'
+    OR pg_encoding_max_length(pg_char_to_encoding(getdatabaseencoding())) = 1"""
 
 
 class KeyColumn(Struct, frozen=True):
     name: str
-    type_name: str
+    base_type: str
+    """With no domain, whose checks an old row need not pass."""
+    is_domain: bool
     operator_schema: str
     """Where the index's own comparisons live; `citext`, for one, is not ordered by those in pg_catalog."""
     options: int
+    can_page: bool
+    """The index has ORDER BY's own order, and a value that we send back is the one that we read."""
 
     @property
     def order(self) -> str:
@@ -27,7 +38,8 @@ class KeyColumn(Struct, frozen=True):
 
     def compare(self, operator: str, value: str) -> str:
         qualified = f"OPERATOR({sql.name(self.operator_schema)}.{operator})"
-        return f"{sql.name(self.name)} {qualified} {sql.literal(value)}::{self.type_name}"
+        own = f"{sql.name(self.name)}::{self.base_type}" if self.is_domain else sql.name(self.name)
+        return f"{own} {qualified} {sql.literal(value)}::{self.base_type}"
 
     def follows(self, value: str) -> str:
         return self.compare("<" if self.options & _DESCENDING else ">", value)
@@ -47,6 +59,10 @@ class ChunkQueries:
     key: tuple[KeyColumn, ...]
     hash_columns: int
     row_filter: str | None
+
+    @property
+    def can_page(self) -> bool:
+        return all(column.can_page for column in self.key)
 
     def probe(self) -> str:
         """Fails as a chunk would, for a missing grant or a row security policy."""
@@ -96,10 +112,12 @@ async def plan_chunks(
     connection: Connection, dialect: Dialect, table: CatalogTable, publications: tuple[str, ...]
 ) -> ChunkQueries:
     key = await connection.fetch(
-        f"""SELECT a.attname AS name, format_type(a.atttypid, a.atttypmod) AS type_name,
-                   n.nspname AS operator_schema, x.indoption[place] AS options
+        f"""SELECT a.attname AS name, format_type(base.oid, -1) AS base_type,
+                   base.oid <> a.atttypid AS is_domain, n.nspname AS operator_schema,
+                   x.indoption[place] AS options, ({_HAS_DEFAULT_ORDER}) AND ({_SURVIVES_UTF8}) AS can_page
             FROM pg_index x CROSS JOIN generate_series(0, x.indnkeyatts - 1) AS place
             JOIN pg_attribute a ON a.attrelid = x.indrelid AND a.attnum = x.indkey[place]
+            CROSS JOIN {catalog_sql.BASE_TYPE}
             JOIN pg_opclass o ON o.oid = x.indclass[place]
             JOIN pg_namespace n ON n.oid = o.opcnamespace
             WHERE x.indexrelid = {table.key_index or 0} ORDER BY place""",

@@ -55,7 +55,8 @@ class Layout(Struct, frozen=True):
     changes: tuple[ColumnChange, ...] = ()
     """How this layout differs from the one before it."""
     unique_keys: tuple[tuple[int, ...], ...] = ()
-    """The column numbers of each unique index but the key's; 0 stands for an expression or a condition."""
+    """The column numbers of each unique index but the key's; 0 stands for an expression, a condition or
+    DEFERRABLE."""
     partition_bound: str = ""
     """As in CREATE TABLE: FOR VALUES… or DEFAULT."""
 

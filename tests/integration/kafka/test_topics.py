@@ -177,3 +177,40 @@ def test_a_topic_that_missed_changes_is_stale_until_a_reload(postgres, pg_extrac
     assert deliver("INSERT INTO t VALUES (4)") == (False, "live")
     assert deliver("ALTER TABLE t RENAME id TO number") == (False, "stale")
     assert deliver("TRUNCATE t") == (False, "live")
+
+
+def test_a_wider_key_is_stale_only_if_its_messages_differ(postgres, pg_extract, replicat, broker):
+    def state_after(change):
+        postgres.sql(change)
+        pg_extract.catch_up()
+        replicat.catch_up()
+        return broker.read(f"{replicat.prefix}-schemas")[-1].value["state"]
+
+    postgres.sql("CREATE TABLE t (name varchar(5), at timestamp(3), seen time(3), PRIMARY KEY (name, at))")
+    pg_extract.register()
+    assert state_after("ALTER TABLE t ALTER name TYPE text, ALTER seen TYPE time(6)") == "live"
+    assert state_after("ALTER TABLE t ALTER at TYPE timestamp(6)") == "stale"
+
+
+def test_keycols_that_nothing_backs_are_warned_of(postgres, pg_extract, replicat):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v int NOT NULL); ALTER TABLE t REPLICA IDENTITY FULL")
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    replicat.configure(maps="MAP public.t, TARGET public.t, KEYCOLS (v);")
+    assert "backs the KEYCOLS of public.t" in replicat.catch_up().stderr
+
+
+def test_a_value_that_is_not_utf8_stops_until_it_is_mended(postgres, pg_extract, replicat, broker):
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v text)", "CREATE CAST (bytea AS text) WITHOUT FUNCTION"
+    )
+    pg_extract.register()
+    postgres.sql("INSERT INTO t VALUES (1, 'a')", r"INSERT INTO t VALUES (2, '\xe9'::bytea::text)")
+    pg_extract.catch_up()
+    assert "holds a value that is not UTF-8" in replicat.catch_up(expect=3).stderr
+
+    postgres.sql("UPDATE t SET v = 'mended'")
+    pg_extract.run("reload", "public.t")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert table_from(replicat.read("t")) == postgres.rows("t")
+    assert broker.read(f"{replicat.prefix}-schemas")[-1].value["state"] == "live"

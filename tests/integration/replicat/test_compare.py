@@ -74,3 +74,43 @@ def test_keyless_tables_other_collations_and_row_filters(pg_replicat):
     assert f"and {len(source.rows('words')) - 1 - bool(row_filter)} more" in shown
     assert "EXT1 is not running" in shown
     assert ("words", "missing", "tab\there") in differences(replicat.report("compare", expect=1))
+
+
+def test_what_the_trail_does_not_hold_is_not_called_equal(pg_replicat):
+    source = pg_replicat.source
+    source.sql(
+        "CREATE TABLE same (id int PRIMARY KEY); CREATE TABLE wider (id int PRIMARY KEY)",
+        "CREATE TABLE bare (id int); CREATE TABLE unmapped (id int); CREATE TABLE excluded (id int)",
+        "CREATE FOREIGN DATA WRAPPER nowhere; CREATE SERVER far FOREIGN DATA WRAPPER nowhere",
+        "CREATE TABLE ev (id int) PARTITION BY LIST (id)",
+        "CREATE FOREIGN TABLE archived PARTITION OF ev DEFAULT SERVER far",
+    )
+    said = pg_replicat.extract.configure(f"TABLEEXCLUDE public.excluded\n{LOADED}").run("register").stdout
+    assert "public.archived cannot be captured: it is a foreign table" in said
+    pg_replicat.configure("MAPEXCLUDE public.unmapped").sync()
+    source.sql("CREATE TABLE new (id int PRIMARY KEY); ALTER TABLE wider ADD v text")
+
+    found = {
+        table["table"]: table["not_compared"] for table in pg_replicat.report("compare", expect=1)["tables"]
+    }
+    causes = {
+        "archived": "foreign",
+        "bare": "no usable key",
+        "new": "yet to see",
+        "wider": "columns have changed",
+    }
+    assert found.pop("same") == ""
+    assert found.keys() == causes.keys()
+    assert all(cause in found[table] for table, cause in causes.items()), found
+    assert pg_replicat.report("compare", "public.same")["ok"]
+
+
+def test_rows_in_flight_are_counted(pg_replicat):
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    pg_replicat.source.sql("INSERT INTO t SELECT generate_series(1, 500)")
+    pg_replicat.extract.catch_up()
+    assert "are equal, apart from 500 with changes still on their way" in pg_replicat.run("compare").stdout
+    pg_replicat.catch_up()
+    assert pg_replicat.report("compare")["tables"][0]["rows_in_flight"] == 0

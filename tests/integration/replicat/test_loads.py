@@ -1,5 +1,7 @@
 """Loads, and the indexes and readers of the tables that they fill."""
 
+import pytest
+
 from tests.support.replicat import LOADED
 from tests.support.workload import writers
 from yb_extract.trail.location import TrailLocation
@@ -114,3 +116,19 @@ def test_a_replicat_holds_the_trail_before_it_has_reached_its_target(pg_replicat
     pg_replicat.configure(url="postgresql:///nowhere?host=/nonexistent").launch()
     pg_replicat.wait_until(lambda: pg_replicat.status().get("reconnects"))
     assert read_marks(TrailLocation(pg_replicat.trail)) == {"REP1": Mark(None)}
+
+
+@pytest.mark.parametrize("is_reload", [False, True])
+def test_rows_that_the_targets_key_cannot_tell_apart_are_a_stop(pg_replicat, is_reload):
+    source, target, extract = pg_replicat.source, pg_replicat.target, pg_replicat.extract
+    source.sql("CREATE TABLE t (k text PRIMARY KEY)", "INSERT INTO t VALUES ('a'), ('A'), ('b')")
+    target.sql("CREATE EXTENSION citext", "CREATE TABLE t (k citext PRIMARY KEY)")
+    if is_reload:
+        target.sql("INSERT INTO t VALUES ('a')")
+    extract.register(LOADED)
+    said = pg_replicat.configure("ALLOW REPLACEROWS").sync(expect=3).stderr
+    assert ("takes some of its rows for one" if is_reload else "is there already") in said
+
+    target.sql("ALTER TABLE t ALTER k TYPE text")
+    pg_replicat.catch_up()
+    pg_replicat.assert_equal("t")

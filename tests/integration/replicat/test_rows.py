@@ -239,3 +239,20 @@ def test_a_value_that_is_not_utf8_stops_until_it_is_mended(pg_replicat, byte, ro
     source.sql("UPDATE t SET v = repeat('y', 255)")
     pg_replicat.sync()
     pg_replicat.assert_equal("t")
+
+
+def test_keycols_that_only_a_deferrable_index_backs_are_warned_of(pg_replicat):
+    source, extract = pg_replicat.source, pg_replicat.extract
+    pg_replicat.on_both(
+        "CREATE TABLE t (id int PRIMARY KEY DEFERRABLE, code int NOT NULL UNIQUE)",
+        "ALTER TABLE t REPLICA IDENTITY FULL",
+    )
+    warning = "no unique index on NOT NULL columns backs the KEYCOLS of public.t"
+    assert warning in extract.configure("TABLE public.t, KEYCOLS (id);").run("check").stdout
+    extract.register(LOADED)
+    source.sql("INSERT INTO t VALUES (1, 1)")
+    for column, is_warned in (("id", True), ("code", False)):
+        pg_replicat.configure(maps=f"MAP public.t, TARGET public.t, KEYCOLS ({column});")
+        assert (warning in pg_replicat.sync().stderr) == is_warned
+        checked = pg_replicat.run("check").stdout
+        assert (warning in checked, "the source lacks" in checked) == (is_warned, False)

@@ -1,5 +1,7 @@
 """Target tables follow the trail."""
 
+import pytest
+
 from tests.support.replicat import LOADED
 
 
@@ -250,14 +252,20 @@ def test_what_only_the_target_has_is_not_touched_unasked(pg_replicat):
     assert "would replace rows that public.u held" in replicat.sync(expect=3).stderr
 
 
-def test_a_target_that_becomes_unlogged_stops_a_running_replicat(pg_replicat):
+@pytest.mark.parametrize("table", ["t", "partition"])
+def test_a_target_that_becomes_unlogged_stops_a_running_replicat(pg_replicat, table):
+    if table == "partition":
+        pg_replicat.target.sql(
+            "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id)",
+            "CREATE TABLE partition PARTITION OF t DEFAULT",
+        )
     pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
     pg_replicat.extract.register(LOADED).start()
     pg_replicat.start().wait_until_equal("t")
-    pg_replicat.target.sql("ALTER TABLE t SET UNLOGGED")
+    pg_replicat.target.sql(f"ALTER TABLE {table} SET UNLOGGED")
     pg_replicat.source.sql("INSERT INTO t VALUES (2)")
     pg_replicat.wait_for_exit(3)
-    assert "YBX-7003 public.t is unlogged" in pg_replicat.log
+    assert f"YBX-7003 public.{table} is unlogged" in pg_replicat.log
     assert pg_replicat.target.rows("t") == [{"id": "1"}]
 
 

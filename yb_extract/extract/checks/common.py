@@ -16,6 +16,7 @@ from yb_extract.trail.layout import display_name
 _OLDEST_POSTGRES = 14
 # Before these releases, decoding could miss changes of a table published while a transaction was open on it.
 _PUBLICATION_FIX_MINOR = {14: 18, 15: 13, 16: 9, 17: 5}
+_MONEY_DIGITS = 2
 
 
 def findings(facts: Survey) -> Iterator[Finding]:
@@ -66,7 +67,14 @@ def _server(facts: Survey) -> Iterator[Finding]:
         )
     if facts.standing.encoding == "SQL_ASCII":
         message = "the database's encoding is SQL_ASCII, so a value that is not UTF-8 will stop the stream"
-        yield warning(Code.SERVER_CAVEAT, message)
+        fix = "if one does, mend it, and then `unregister` and `register` the Extract"
+        yield warning(Code.SERVER_CAVEAT, message, fix)
+    if facts.money_digits not in (None, _MONEY_DIGITS):
+        message = (
+            f"lc_monetary gives money {facts.money_digits} decimals, and the trail's text has {_MONEY_DIGITS}"
+        )
+        fix = "a database target gets the same amounts; other readers must move the decimal point"
+        yield warning(Code.SERVER_CAVEAT, message, fix)
     registration = facts.state.registration
     if registration and set(registration.publications) != set(facts.publication_names):
         message = f"the slot was registered for publication {', '.join(registration.publications)}"

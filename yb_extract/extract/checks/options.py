@@ -81,5 +81,5 @@ def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
         attnums = {column.attnum for column in table.columns if column.name in key and column.not_null}
         if not any(attnums.issuperset(unique) for unique in facts.unique_keys.get(table.relation_id, ())):
             message = f"no unique index on NOT NULL columns backs the KEYCOLS of {table.display_name}"
-            fix = "add one: of rows that share a key, a reader keeps only one"
+            fix = "add one that is not deferrable: of rows that ever share a key, a reader keeps only one"
             yield warning(Code.TABLE_OPTION_CAVEAT, message, fix)

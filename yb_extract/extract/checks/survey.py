@@ -66,6 +66,8 @@ class Survey:
     untracked: frozenset[int]
     unique_keys: dict[int, list[set[int]]]
     """Of the tables with KEYCOLS."""
+    money_digits: int | None
+    """By the server's own lc_monetary, if a table has money."""
 
     @property
     def plugin(self) -> str:
@@ -159,7 +161,15 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         flags=flags,
         untracked=refresh.untracked_tables(registration, flags, server),
         unique_keys=await _read_unique_keys(server, scope, selected),
+        money_digits=await _read_money_digits(server, selected),
     )
+
+
+async def _read_money_digits(server: Server, tables: list[CatalogTable]) -> int | None:
+    if not any(column.type_name in ("money", "money[]") for table in tables for column in table.columns):
+        return None
+    query = "SET LOCAL lc_monetary TO DEFAULT; SELECT scale(1::money::numeric)"
+    return int(await server.control.value(query) or 0)
 
 
 async def _read_unique_keys(
@@ -169,7 +179,7 @@ async def _read_unique_keys(
     query = f"""SELECT indrelid::bigint, array_to_string((indkey::int2[])[0:indnkeyatts - 1], ' ')
                 FROM pg_index
                 WHERE indrelid = ANY({sql.oids(keyed)})
-                  AND indisunique AND indisvalid AND indpred IS NULL"""
+                  AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL"""
     found: dict[int, list[set[int]]] = {}
     for relation_id, attnums in await server.control.query(query) if keyed else ():
         found.setdefault(int(relation_id or 0), []).append(set(map(int, (attnums or "").split())))

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.source.chunks import HASH_CODES, ChunkQueries
 from yb_extract.trail.state import Key, LoadProgress
-from yb_extract.trail.tuples import decode_copy_line
+from yb_extract.trail.tuples import decode_copy_field
 
 _FIRST_PAGE_ROWS = 2000
 _MOST_ROWS = 200_000
@@ -85,8 +86,11 @@ class Scan:
         return min(_MOST_GROWTH, self._chunk_bytes / max(read.size_bytes, 1), room_for_rows)
 
     def _key(self, line: bytes) -> Key:
-        fields = decode_copy_line(line.removesuffix(b"\n"))
-        return tuple(fields[index] or "" for index in self._key_fields)
+        fields = line.removesuffix(b"\n").split(b"\t")
+        try:
+            return tuple(decode_copy_field(fields[index].decode()) or "" for index in self._key_fields)
+        except UnicodeDecodeError:
+            raise YbxError(Code.LOAD_FAILED, "one of its keys is not UTF-8") from None
 
 
 def _within(amount: float, most: int) -> int:

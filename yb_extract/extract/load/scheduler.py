@@ -201,7 +201,7 @@ class Loader:
         relation_id = plan.table.relation_id
         # Before load_begin, so that a table we may not read leaves its readers' copies alone.
         await (await reader.connection()).query(plan.queries.probe())
-        if not plan.table.layout.key or has_substitute_key(plan.table):
+        if not (plan.table.layout.key and plan.queries.can_page) or has_substitute_key(plan.table):
             log.info("loading %s, which has no key to go by, from one snapshot", plan.table.layout.name)
             await KeylessLoad(self._context, reader, plan).run()
             return
@@ -213,7 +213,8 @@ class Loader:
         table, relation_id = plan.current_table(self._ledger), plan.table.relation_id
         if not (table and self.is_owed(table)):
             return None
-        if table.load_due:
+        # A copy from one snapshot cannot be carried on by key: the changes that it held back are gone.
+        if table.load_due or (table.load and table.load.rows and not table.load.key_index):
             table = self._ledger.begin_load(table)
         if relation_id not in self._trackers:
             log.info("loading %s", table.layout.name)

@@ -126,7 +126,11 @@ class Tracker:
         may_move = row[0] == pgoutput.UPDATE and pgoutput.has_old_tuple(row)
         if not (window or may_move):
             return [row]
-        before, after = decode_images(row)
+        try:
+            before, after = decode_images(row)
+        except UnicodeDecodeError:  # it cannot be followed, so the scan must find it
+            self._has_lost_count = True
+            return [row]
         if before and after:
             after = [old if new is NOT_SENT else new for old, new in zip(before, after, strict=True)]
         fields = self._key_fields(table.layout)

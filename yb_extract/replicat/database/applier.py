@@ -14,11 +14,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from yb_extract.errors import YbxError
 from yb_extract.replicat.database import discards
 from yb_extract.replicat.database.destination import Destination
-from yb_extract.replicat.database.failures import Miscount, diagnose, is_about_a_row, not_text
+from yb_extract.replicat.database.failures import Miscount, diagnose, is_about_a_row
 from yb_extract.replicat.database.statements import Statement, join_methods, statements_for
 from yb_extract.replicat.database.store import Store
-from yb_extract.replicat.database.values import UnusableValue, is_text, refuse_markers
+from yb_extract.replicat.database.values import UnusableValue, refuse_markers
 from yb_extract.replicat.group import Replicat
+from yb_extract.replicat.suspect import is_text, not_text
 from yb_extract.replicat.tally import Tally
 from yb_extract.replicat.target import Memory
 from yb_extract.service.daemon import Restart

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from yb_extract.source import sql
+from yb_extract.source.catalog_sql import BASE_TYPE
 from yb_extract.source.connection import Connection
 from yb_extract.source.dialect import Dialect
 from yb_extract.trail.layout import display_name
@@ -88,8 +89,13 @@ class TargetTable(Struct, frozen=True):
         return next((i for i in self.unique_indexes if i.is_enforced and i.attnums <= attnums), None)
 
 
+_FAMILY = """WITH RECURSIVE family(oid) AS (
+    SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)"""
+_UNLOGGED = f"""{_FAMILY} SELECT m.relnamespace, m.relname FROM family JOIN pg_class m USING (oid)
+    WHERE m.relpersistence = 'u' AND m.relkind = 'r' AND (m.oid = c.oid OR m.relispartition)"""
 # Asked at every commit, so it is small: the other changes that matter make our statements fail.
-_DIGEST = """concat_ws(' ', c.oid, c.relnatts, c.relpersistence,
+_DIGEST = f"""concat_ws(' ', c.oid, c.relnatts, c.relpersistence,
+    CASE WHEN c.relkind = 'p' THEN EXISTS ({_UNLOGGED}) END,
     (SELECT string_agg(x.indexrelid::text || x.indisvalid::text, ',' ORDER BY x.indexrelid)
      FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique),
     (SELECT string_agg(g.tgenabled::text, '' ORDER BY g.tgname) FROM pg_trigger g WHERE g.tgrelid = c.oid))"""
@@ -100,10 +106,6 @@ def count_unchanged(tables: Iterable[TargetTable]) -> str:
     rows = ", ".join(f"({sql.literal(table.sql_name)}, {sql.literal(table.digest)})" for table in tables)
     return f"""SELECT FROM (VALUES {rows}) AS known(name, digest)
                WHERE digest = (SELECT {_DIGEST} FROM pg_class c WHERE c.oid = to_regclass(known.name))"""
-
-
-_FAMILY = """WITH RECURSIVE family(oid) AS (
-    SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)"""
 
 
 def _has_triggers(enabled: str) -> str:
@@ -131,10 +133,8 @@ async def read_tables(
             has_schema_privilege(n.oid, 'USAGE') AND (
                 SELECT bool_and(has_table_privilege(c.oid, needed))
                 FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS needed) AS is_writable,
-            ({_FAMILY} SELECT coalesce(json_agg(json_build_array(s.nspname, m.relname)), '[]')
-             FROM family JOIN pg_class m USING (oid) JOIN pg_namespace s ON s.oid = m.relnamespace
-             WHERE m.relpersistence = 'u' AND m.relkind = 'r' AND (m.oid = c.oid OR m.relispartition)
-            ) AS unlogged,
+            (SELECT coalesce(json_agg(json_build_array(s.nspname, m.relname)), '[]')
+             FROM ({_UNLOGGED}) AS m JOIN pg_namespace s ON s.oid = m.relnamespace) AS unlogged,
             {_has_triggers("'O'")} AS has_source_triggers,
             {_has_triggers("'R', 'A'")} AS has_replica_triggers,
             (SELECT coalesce(json_agg(found ORDER BY attnum), '[]') FROM (
@@ -147,11 +147,7 @@ async def read_tables(
                                  JOIN pg_namespace s ON s.oid = o.oprnamespace
                                  WHERE (o.oprname, o.oprleft, o.oprright) = ('=', base.oid, base.oid)
                                 ), 'pg_catalog') AS operator_schema
-                FROM pg_attribute a, LATERAL (
-                    WITH RECURSIVE under(oid, next) AS (
-                        SELECT t.oid, t.typbasetype FROM pg_type t WHERE t.oid = a.atttypid
-                        UNION ALL SELECT t.oid, t.typbasetype FROM under JOIN pg_type t ON t.oid = under.next)
-                    SELECT under.oid FROM under WHERE next = 0) AS base
+                FROM pg_attribute a, {BASE_TYPE}
                 WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped) AS found) AS columns,
             (SELECT coalesce(json_agg(found ORDER BY name), '[]') FROM (
                 SELECT i.relname AS name, x.indisprimary AS is_primary,

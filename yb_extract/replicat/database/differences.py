@@ -11,6 +11,7 @@ from yb_extract.replicat.database.alteration import Retype
 from yb_extract.replicat.database.catalog import TargetColumn, TargetTable
 from yb_extract.replicat.database.copies import Copy
 from yb_extract.replicat.database.links import linked_columns, type_of
+from yb_extract.replicat.keys import key_caveats
 from yb_extract.source import sql
 from yb_extract.trail.layout import display_name
 
@@ -39,7 +40,8 @@ def caveats(copy: Copy, table: TargetTable, route: Route) -> list[YbxError]:
     """The differences that a running Replicat warns of."""
     key = route.key_columns or copy.layout.key
     found = [*_of_types(copy, table, but=_NEVER_ROUNDING), *_of_indexes(copy, table, key)]
-    return [YbxError(Code.TARGET_CAVEAT, f"{table.display_name}: {one.message}", one.sql) for one in found]
+    named = [YbxError(Code.TARGET_CAVEAT, f"{table.display_name}: {one.message}", one.sql) for one in found]
+    return named + key_caveats(copy.layout, route.key_columns)
 
 
 def _of_columns(copy: Copy, table: TargetTable, linked: dict[str, TargetColumn]) -> Iterator[Difference]:
@@ -106,9 +108,8 @@ def _of_indexes(copy: Copy, table: TargetTable, key: tuple[str, ...]) -> Iterato
     source_key = frozenset(linked[name].attnum for name in copy.layout.key)
     certain = [known for known in (key_attnums, source_key, *_source_unique_keys(copy, table)) if known]
     for index in table.unique_indexes:
-        if not any(
-            known == index.attnums or (0 not in known and known <= index.attnums) for known in certain
-        ):
+        alike = (index.attnums,) if index.is_enforced else (index.attnums, index.attnums | {0})
+        if not any(known in alike or (0 not in known and known <= index.attnums) for known in certain):
             drop = f"DROP INDEX {sql.name(table.name[0], index.name)}"
             if index.constraint:
                 drop = f"ALTER TABLE {table.sql_name} DROP CONSTRAINT {sql.name(index.constraint)}"

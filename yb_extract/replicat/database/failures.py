@@ -39,12 +39,6 @@ class Failure:
         return RowProblem(self.code, message, fix, change)
 
 
-def not_text(change: Change) -> RowProblem:
-    name = change.layout.name
-    message = f"the {change.op} of {name} at {change.position} holds a value that is not UTF-8"
-    return RowProblem(Code.ROW_REFUSED, message, f"mend the value at the source, and reload {name}", change)
-
-
 def is_about_a_row(error: YbxError) -> bool:
     return isinstance(error, ServerError) and error.sqlstate.startswith(_ABOUT_A_ROW)
 

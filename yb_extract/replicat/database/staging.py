@@ -7,6 +7,7 @@ import hashlib
 import re
 from collections.abc import Collection
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.replicat.database.catalog import TargetTable
 from yb_extract.replicat.database.destination import Destination, Field, Mode
 from yb_extract.replicat.database.statements import join_methods, replace_rows
@@ -17,6 +18,11 @@ from yb_extract.source.heartbeat import SCHEMA
 from yb_extract.trail import Column, Layout, Position
 
 _IN_EACH_OTHERS_WAY = ("23505", "23P01")
+
+
+class FoldedRows(YbxError):
+    def __init__(self) -> None:
+        super().__init__(Code.ROW_REFUSED, "the target's key takes some of its rows for one and the same")
 
 
 def name_for(replicat: str, load_begin: Position) -> str:
@@ -70,6 +76,9 @@ async def merge(connection: Connection, name: str, layout: Layout, destination: 
         differing = f"{staged} WHERE {match} AND ROW({theirs})::text <> ROW({ours})::text"
         await _correct(connection, destination, values, differing)
         await connection.query(f"{insert} WHERE NOT EXISTS (SELECT FROM {table.own_rows} t WHERE {match})")
+        is_short = f"SELECT (SELECT count(*) FROM {table.own_rows}) < (SELECT count(*) FROM {staged})"
+        if not table.has_replica_triggers and await connection.value(is_short) == "t":
+            raise FoldedRows
     else:
         await connection.query(f"DELETE FROM {table.own_rows}; {insert}")
     await connection.query(join_methods(scans=False))

@@ -74,6 +74,13 @@ def statements_for(destination: Destination, changes: Sequence[Change]) -> list[
     ]
 
 
+def _same_text(fields: dict[str, Field]) -> str:
+    """Each of the values is the table's to the letter, whatever its type takes for equal."""
+    theirs = ", ".join(f"t.{field.name}" for field in fields.values())
+    ours = ", ".join(f"{field.cast(value)}::{field.column.type_name}" for value, field in fields.items())
+    return f"ROW({theirs})::text = ROW({ours})::text"
+
+
 class _Writer:
     """In its statements `t` is the table and `v` the values: k0, k1… for keys, and c0, c1… by place."""
 
@@ -103,12 +110,10 @@ class _Writer:
         if gone:
             fields, names = self._destination.fields, self._table.stored_names
             columns = self._columns(fields, gone) | {"copies": [b"%d" % count for count in gone.values()]}
-            theirs = ", ".join(f"t.{field.name}" for field in fields)
-            ours = ", ".join(f"{f.cast(f'v.c{f.place}')}::{f.column.type_name}" for f in fields)
+            is_same = _same_text({f"v.c{field.place}": field for field in fields})
             old = ", ".join(f"(old).{name}" for name in names)
             text = f"""WITH gone AS (
-                    DELETE FROM {self._table.own_rows} t USING {_VALUES}
-                    WHERE ROW({theirs})::text = ROW({ours})::text
+                    DELETE FROM {self._table.own_rows} t USING {_VALUES} WHERE {is_same}
                     RETURNING ROW(t.*)::{self._table.sql_name} AS old, v.n, v.copies
                 ), ranked AS (
                     SELECT old, row_number() OVER (PARTITION BY n) > copies::bigint AS stays FROM gone
@@ -147,7 +152,13 @@ class _Writer:
         return self._statement(self._once_each(text) if expected else text, self._keys(keys), expected)
 
     def _require_absent(self, keys: Collection[Key]) -> Statement:
-        if self._mode != Mode.STRICT:
+        if self._mode == Mode.LOADING:
+            # A row whose key only compares equal is another of the source's, so it must not be replaced.
+            is_same = _same_text({f"v.k{number}": field for number, field in enumerate(self._key)})
+            text = f"""DELETE FROM {self._table.own_rows} t USING {_VALUES}
+                       WHERE {self._match(keys)} AND {is_same}"""
+            return self._statement(text, self._keys(keys), 0)
+        if self._mode == Mode.RESOLVING:
             return self._delete(keys, 0)
         text = f"SELECT FROM {_VALUES}, {self._table.own_rows} t WHERE {self._match(keys)}"
         return self._statement(text, self._keys(keys), 0)

@@ -149,7 +149,7 @@ class Tables:
             try:
                 await staging.merge(self._connection, copy.staging, copy.layout, destination)
             except YbxError as error:
-                if not is_about_a_row(error):
+                if not (is_about_a_row(error) or isinstance(error, staging.FoldedRows)):
                     raise
                 load = f"the load of {copy.layout.name} that ends at {event.position}"
                 message = f"{load} does not fit {table.display_name}: {error.message}"

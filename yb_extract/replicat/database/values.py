@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.replicat.suspect import is_text
 from yb_extract.trail import Change
 from yb_extract.trail.tuples import ROW_PREFIX_BYTES, decode_copy_line
 
@@ -26,15 +27,6 @@ _SHORT_BYTES = 1 << 24
 
 class UnusableValue(Exception):
     """A statement needs a value that the source did not send, or one that is not text."""
-
-
-def is_text(change: Change) -> bool:
-    """A server does not check what it sends: before PostgreSQL 15, a "char" comes as its raw byte."""
-    try:
-        change.in_column_order()
-    except YbxError as error:
-        return not isinstance(error.__cause__, UnicodeDecodeError)
-    return True
 
 
 def refuse_markers(changes: Sequence[Change]) -> None:

@@ -13,6 +13,7 @@ from yb_extract.replicat.kafka.config import KafkaConfig
 from yb_extract.replicat.kafka.sender import BY_KEY, Sender
 from yb_extract.replicat.kafka.standings import Standings
 from yb_extract.replicat.kafka.topics import COMPACTED, KEPT_WHOLE, Topics
+from yb_extract.replicat.keys import key_caveats
 from yb_extract.trail import Layout
 from yb_extract.trail.layout import display_name
 from yb_extract.trail.state import Table, TableState
@@ -43,6 +44,27 @@ def message_key(layout: Layout, key_columns: tuple[str, ...]) -> tuple[str, ...]
             "name columns of the table's key, or of a table with REPLICA IDENTITY FULL",
         )
     return key_columns or layout.key
+
+
+def changes_key(layout: Layout, key_columns: tuple[str, ...]) -> bool:
+    """Whether the layout's messages may have other keys than before, for the same rows."""
+    key = key_columns or layout.key
+    types = {column.name: column.type_name for column in layout.columns if column.name in key}
+    return any(
+        (change.kind == "key" and not key_columns)
+        or (change.kind == "rename" and change.column in key)
+        or (
+            change.kind == "retype"
+            and change.column in key
+            and not _are_alike(change.was, types[change.column])
+        )
+        for change in layout.changes
+    )
+
+
+def _are_alike(*type_names: str) -> bool:
+    """These are the server's text in every format, whatever their length. A timestamp's unit is not."""
+    return all(name.partition("(")[0] in ("text", "character varying", "numeric") for name in type_names)
 
 
 class Owners:
@@ -107,6 +129,9 @@ class Outlets:
             key = message_key(layout, outlet.key_columns)
             outlet.format = TableFormat(self._form, layout, key, outlet.topic)
             outlet.partition = BY_KEY if key else 0  # without a key, only one partition keeps the order
+            for caveat in key_caveats(layout, outlet.key_columns):
+                self.warnings[caveat.message] = caveat
+                log.warning("%s", caveat)
             if not key:
                 self._end_compaction(outlet, f"{layout.name} has no key", "give the table a key")
         return outlet.format

@@ -14,11 +14,12 @@ from yb_extract.params.names import Name
 from yb_extract.replicat.group import Replicat
 from yb_extract.replicat.kafka import faults, position
 from yb_extract.replicat.kafka.link import Link
-from yb_extract.replicat.kafka.outlets import Outlet, Outlets
+from yb_extract.replicat.kafka.outlets import Outlet, Outlets, changes_key
 from yb_extract.replicat.kafka.position import Maps, Saved
 from yb_extract.replicat.kafka.sender import Sender
 from yb_extract.replicat.kafka.standings import Standings
 from yb_extract.replicat.kafka.topics import COMPACTED, Topics
+from yb_extract.replicat.suspect import is_text, not_text
 from yb_extract.replicat.target import Memory, Stored
 from yb_extract.trail import Change, Layout, Position, Record, TableEvent
 from yb_extract.trail.file import newest_header
@@ -94,12 +95,27 @@ class Session:
             form = self.outlets.format_for(outlet, layout)
             self._call_stale(outlet, layout, change.position)
         counts = outlet.counts
-        for message in form.messages(change):
+        try:
+            messages = form.messages(change)
+        except YbxError:
+            if is_text(change):
+                raise
+            self._pass_over(change)
+            return
+        for message in messages:
             if message.is_partial and not outlet.takes_partial_rows:
                 self.outlets.admit_partial_rows(outlet, layout)
             self._sender.send(outlet.topic, message, outlet.partition)
             counts["bytes"] += len(message.value or b"")
         counts[change.op] += 1
+
+    def _pass_over(self, change: Change) -> None:
+        """A row that no message can hold is a stop, unless its table is to be loaded anyway."""
+        name, problem = change.layout.qualified_name, not_text(change)
+        state, _ = self.standings.in_trail.get(name, (TableState.LIVE, ""))
+        if state in (TableState.LIVE, TableState.LOADING):
+            raise problem
+        self.standings.ask_for_reload(name, problem.message)
 
     def _event(self, event: TableEvent) -> None:
         layout, name = event.layout, event.layout.qualified_name
@@ -119,7 +135,7 @@ class Session:
                 self._publish(outlet, replace(event, op="layout"))
                 self._publish(outlet, replace(event, op="load_end"))
             return
-        if had_rows and _changes_key(event, outlet):
+        if had_rows and changes_key(layout, outlet.key_columns):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
             self.standings.ask_for_reload(name, why)
         if event.op == "load_begin":  # a table that is mapped late has had no layout yet
@@ -170,12 +186,3 @@ class Session:
 
     def close(self) -> None:
         self._sender.abandon()
-
-
-def _changes_key(event: TableEvent, outlet: Outlet) -> bool:
-    key = outlet.key_columns or event.layout.key
-    return any(
-        (change.kind == "key" and not outlet.key_columns)
-        or (change.kind == "rename" and change.column in key)
-        for change in event.layout.changes
-    )
