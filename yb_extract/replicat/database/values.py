@@ -23,6 +23,7 @@ _FIRST_VALUE = ROW_PREFIX_BYTES + 3
 # Text holds no zero byte. So where every value is there, and its length starts with one, none need be read.
 _TEXT_OPENING = re.compile(rb"t\x00...", re.DOTALL)
 _SHORT_BYTES = 1 << 24
+_ROWS_AT_A_TIME = 100
 
 
 class UnusableValue(Exception):
@@ -100,6 +101,12 @@ def copy_text(rows: Iterable[Sequence[bytes]]) -> bytes:
 
 
 def copy_text_of_inserts(inserts: Sequence[Change], width: int) -> bytes:
+    """A few at a time, because a regular expression holds the interpreter and memory for all its matches."""
+    starts = range(0, len(inserts), _ROWS_AT_A_TIME)
+    return b"".join([_copy_text_of_few(inserts[start : start + _ROWS_AT_A_TIME], width) for start in starts])
+
+
+def _copy_text_of_few(inserts: Sequence[Change], width: int) -> bytes:
     """Unless one has a NULL, the rows are never taken apart."""
     tuples = _NEXT.join([change._encoded[_FIRST_VALUE:] for change in inserts])
     if len(tuples) < _SHORT_BYTES:
