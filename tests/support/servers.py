@@ -22,8 +22,12 @@ def quick_postgres(binaries=None, **settings):
 
 
 def skip_before_postgres_15(url, why):
-    if _major_version(with_database(url, "postgres")) < 15:
+    if major_version(url) < 15:
         pytest.skip(f"the server is older than PostgreSQL 15, and {why}")
+
+
+def major_version(url):
+    return _major_version(with_database(url, "postgres"))
 
 
 @cache

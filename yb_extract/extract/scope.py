@@ -120,6 +120,14 @@ class Scope:
                 f"{alter} ADD PRIMARY KEY (...), or {alter} REPLICA IDENTITY FULL",
                 loses_changes=False,
             )
+        if table.replica_identity == "f" and table.unsent_attnums and self.dialect.major >= 18:
+            return Obstacle(
+                "its FULL replica identity has a column that is not sent, such as a generated one, "
+                "so once published the server would refuse its updates and deletes",
+                f"give it a key and {alter} REPLICA IDENTITY DEFAULT, "
+                "or use a publication with publish_generated_columns = stored",
+                loses_changes=False,
+            )
         return self._identity_obstacle(table, f"{alter} REPLICA IDENTITY DEFAULT")
 
     def _identity_obstacle(self, table: CatalogTable, mend: str) -> Obstacle | None:

@@ -22,7 +22,8 @@ class CatalogColumn(Struct, frozen=True, array_like=True):
     type_modifier: int
     type_name: str
     not_null: bool
-    is_generated: bool
+    generation: str
+    """Empty, or `s` for a stored and `v` for a virtual generated column."""
     default: str | None
     old_rows: str | None
     """The value of rows that are older than the column."""
@@ -275,4 +276,4 @@ def _is_sent(column: CatalogColumn, holdings: list[_Holding]) -> bool:
     for holding in holdings:
         if holding.entry and holding.entry.attnums is not None:
             return column.attnum in holding.entry.attnums
-    return not column.is_generated or any(holding.publication.pubgencols == "s" for holding in holdings)
+    return not column.generation or any(h.publication.pubgencols == column.generation for h in holdings)

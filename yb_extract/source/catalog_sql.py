@@ -71,7 +71,7 @@ def details(
                    md5(string_agg({dialect.row_version("a")}, ',' ORDER BY a.attnum)) AS versions,
                    json_agg(json_build_array(
                        a.attnum, a.attname, a.atttypid::bigint, a.atttypmod,
-                       format_type(a.atttypid, a.atttypmod), a.attnotnull, {generated} <> '',
+                       format_type(a.atttypid, a.atttypmod), a.attnotnull, {generated},
                        CASE WHEN {generated} = '' THEN pg_get_expr(d.adbin, 0) END,
                        CASE WHEN a.atthasmissing THEN array_to_string(a.attmissingval, '') END
                    ) ORDER BY a.attnum) FILTER (WHERE NOT a.attisdropped) AS alive

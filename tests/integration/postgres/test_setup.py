@@ -10,7 +10,7 @@ import uuid
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
-from tests.support.servers import quick_postgres
+from tests.support.servers import major_version, quick_postgres
 from tests.support.sources import Source
 from tests.support.waiting import wait_for
 from yb_extract.source.address import Address
@@ -224,7 +224,7 @@ def test_a_table_that_cannot_be_streamed_is_reported_and_joins_once_mended(
 
 def test_a_roles_timeouts_do_not_end_our_sessions(postgres):
     names = postgres.sql(
-        "SELECT name FROM pg_settings WHERE name ~ '^(idle.*|statement|transaction)_timeout'"
+        "SELECT name FROM pg_settings WHERE name ~ '^(idle.*session|statement|transaction)_timeout'"
     )
     for [name] in names:
         postgres.sql(f"ALTER DATABASE {postgres.value('SELECT current_database()')} SET {name} = '1h'")
@@ -234,3 +234,31 @@ def test_a_roles_timeouts_do_not_end_our_sessions(postgres):
             return {await connection.value(f"SHOW {name}") for [name] in names}
 
     assert asyncio.run(timeouts()) == {"0"}
+
+
+def test_publishing_a_generated_column_never_breaks_the_applications_updates(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED)",
+        "ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)",
+    )
+    said = pg_extract.configure("INITIALLOAD\nTABLE public.*;").run("register").stdout
+    assert ("YBX-3005 public.t" in said) == (major_version(postgres.url) >= 18)
+    pg_extract.catch_up()
+    postgres.sql("UPDATE t SET id = 2", "ALTER TABLE t REPLICA IDENTITY DEFAULT")
+    pg_extract.catch_up()
+    assert pg_extract.copies()["public", "t"].rows() == [{"id": "2"}]
+
+
+def test_a_publication_of_generated_columns_sends_only_the_stored_ones(postgres, pg_extract):
+    if major_version(postgres.url) < 18:
+        pytest.skip("generated columns can be published from PostgreSQL 18 on")
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, s int GENERATED ALWAYS AS (id * 2) STORED,"
+        " v int GENERATED ALWAYS AS (id * 3) VIRTUAL); INSERT INTO t VALUES (1)",
+        "CREATE PUBLICATION p FOR TABLE t WITH (publish_generated_columns = stored)",
+    )
+    pg_extract.register("PUBLICATION p\nINITIALLOAD\nTABLE public.t;").catch_up()
+    postgres.sql("INSERT INTO t VALUES (2)")
+    pg_extract.catch_up()
+    assert len(pg_extract.records("layout")) == 1
+    assert pg_extract.copies()["public", "t"].rows() == postgres.rows("t", columns="id, s")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.replicat import LOADED, Replicat
-from tests.support.servers import fresh_database
+from tests.support.servers import fresh_database, major_version
 from tests.support.sources import Source
 
 
@@ -91,7 +91,9 @@ def test_any_faster_path_gives_the_result_of_source_order(replicat):
     assert replicat.target.sql("SELECT length(body) FROM doc") == [(20000,), (20000,)]
 
 
-def test_identities_are_the_sources_and_generated_columns_the_targets(replicat):
+def test_identities_are_the_sources_and_generated_columns_the_targets(replicat, shared_postgres):
+    if major_version(shared_postgres.url) >= 18 and "-YB-" in replicat.source.value("SELECT version()"):
+        pytest.skip("the double needs identity FULL, which PostgreSQL 18 refuses beside a generated column")
     for server in (replicat.source, replicat.target):
         has_generated = int(server.value("SHOW server_version_num")) >= 120000
         twice = "twice int GENERATED ALWAYS AS (n * 2) STORED," if has_generated else ""
