@@ -42,6 +42,10 @@ KEYS = {
 
 @pytest.mark.parametrize("key", KEYS)
 def test_a_load_is_whole_whatever_orders_its_key(postgres, pg_extract, key):
+    if key == "collation" and not postgres.value(
+        "SELECT count(*) FROM pg_collation WHERE collprovider = 'i'"
+    ):
+        pytest.skip("the server is built without ICU")
     postgres.sql(*KEYS[key])
     pg_extract.register(SMALL_CHUNKS).catch_up()
     pg_extract.assert_equal("t")
