@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
@@ -110,7 +110,7 @@ def dump(
         reader = TrailReader(
             path, at=first, after=after, since=_time(since) if since else None, follow=follow
         )
-        batches = reader.batches()
+        batches: Iterator[list[Record]] = reader.batches()
         if patterns := [table_pattern(text) for text in tables or ()]:
             batches = only_tables(batches, lambda name: any(pattern.matches(name) for pattern in patterns))
         render = _renderer(Format.JSON if as_json else output, path)

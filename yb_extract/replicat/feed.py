@@ -42,6 +42,7 @@ class Feed:
     async def __aexit__(self, *_: object) -> None:
         if self._ahead:
             await asyncio.gather(self._ahead, return_exceptions=True)
+        self._batches.close()
 
     async def next(self) -> Batch:
         loop = asyncio.get_running_loop()

@@ -86,7 +86,7 @@ class TrailReader:
         for batch in self.batches():
             yield from batch
 
-    def batches(self) -> Iterator[list[Record]]:
+    def batches(self) -> Generator[list[Record], None, None]:
         """The same records, a block at a time. While following, an empty batch says "nothing new"."""
         origin, since = self._start, self._since
         decoder: BlockDecoder | None = None

@@ -2,7 +2,10 @@
 
 import random
 import signal
+import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -183,3 +186,25 @@ def test_a_full_disk_holds_up_only_a_replicat_that_has_no_mark(pg_replicat, tmp_
     full.unlink()
     trail = TrailLocation(replicat.trail)
     replicat.wait_until(lambda: read_mark(trail, "REP1").position.sequence == max(trail.sequences()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_lost_connections_leave_no_file_open(pg_replicat):
+    def deliver_and_list_files(number):
+        pg_replicat.source.sql(f"INSERT INTO t VALUES ({number})")
+        pg_replicat.wait_until_equal("t")
+        links = []
+        for descriptor in Path(f"/proc/{pg_replicat.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                links.append(descriptor.readlink())
+        return [link for link in links if link.parent.name == "dirdat"]
+
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    pg_replicat.extract.register(LOADED).start()
+    pg_replicat.start()
+    for number in range(4):
+        assert len(deliver_and_list_files(number)) == 1
+        pg_replicat.target.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND application_name LIKE 'yb-extract REP1%'"
+        )
