@@ -66,7 +66,6 @@ def test_the_replicat_and_the_broker_are_killed_at_random(postgres, pg_extract, 
 
 
 def test_a_withheld_acknowledgement_holds_the_position_back(trail, replicat_of, broker):
-    """Field failure 7."""
     with writing(trail) as scribe:
         scribe.describe(table(2, "b"))
         scribe.begin(1, "withhold this")

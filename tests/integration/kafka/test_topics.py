@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("kafka")
 
 
 def test_a_compacted_topic_ends_equal_to_its_table(postgres, pg_extract, replicat, broker):
-    """Field failure 21, and then truncates and a reload."""
+    """After key updates, truncates and a reload."""
     postgres.sql(
         "CREATE TABLE t (a int, b int, v text, PRIMARY KEY (a, b))",
         "CREATE TABLE u (id int PRIMARY KEY, v text); INSERT INTO u SELECT generate_series(1, 30), 'loaded'",
@@ -49,7 +49,6 @@ def test_a_compacted_topic_ends_equal_to_its_table(postgres, pg_extract, replica
 
 
 def test_unchanged_toast_values_survive(postgres, pg_extract, replicat, broker):
-    """Field failure 18."""
     postgres.sql("CREATE TABLE doc (id int PRIMARY KEY, n int, body text)")
     postgres.sql("ALTER TABLE doc ALTER body SET STORAGE EXTERNAL")
     pg_extract.register()
