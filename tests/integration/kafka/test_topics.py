@@ -93,7 +93,7 @@ def test_yugabytedbs_partial_updates_are_kept(upstream_url, extract_on, replicat
 
 
 def test_awkward_names_and_values(postgres, pg_extract, replicat, broker):
-    """Field failures 17 and 19, by load and by stream."""
+    """By load and by stream."""
     create_awkward_values(postgres)
     insert_awkward_values(postgres)
     alike = ['"Sales-EU"."Order_Lines"', "a_b.c", "a.b_c"]
