@@ -79,7 +79,7 @@ def _table(facts: Survey, table: CatalogTable) -> Iterator[Finding]:
     if lists and lists.key:
         key = captured_layout(facts, table).key
         attnums = {column.attnum for column in table.columns if column.name in key and column.not_null}
-        if not any(attnums.issuperset(unique) for unique in facts.unique_keys.get(table.relation_id, ())):
+        if not any(attnums.issuperset(unique) for unique in (table.key, *table.unique_keys) if unique):
             message = f"no unique index on NOT NULL columns backs the KEYCOLS of {table.display_name}"
             fix = "add one that is not deferrable: of rows that ever share a key, a reader keeps only one"
             yield warning(Code.TABLE_OPTION_CAVEAT, message, fix)

@@ -64,8 +64,6 @@ class Survey:
     selected: list[CatalogTable]
     flags: ClusterFlags
     untracked: frozenset[int]
-    unique_keys: dict[int, list[set[int]]]
-    """Of the tables with KEYCOLS."""
     money_digits: int | None
     """By the server's own lc_monetary, if a table has money."""
 
@@ -160,7 +158,6 @@ async def survey(server: Server, settings: ExtractSettings, state: TrailState) -
         selected=selected,
         flags=flags,
         untracked=refresh.untracked_tables(registration, flags, server),
-        unique_keys=await _read_unique_keys(server, scope, selected),
         money_digits=await _read_money_digits(server, selected),
     )
 
@@ -170,17 +167,3 @@ async def _read_money_digits(server: Server, tables: list[CatalogTable]) -> int 
         return None
     query = "SET LOCAL lc_monetary TO DEFAULT; SELECT scale(1::money::numeric)"
     return int(await server.control.value(query) or 0)
-
-
-async def _read_unique_keys(
-    server: Server, scope: Scope, tables: list[CatalogTable]
-) -> dict[int, list[set[int]]]:
-    keyed = [t.relation_id for t in tables if (lists := scope.shaper.lists(t.lineage)) and lists.key]
-    query = f"""SELECT indrelid::bigint, array_to_string((indkey::int2[])[0:indnkeyatts - 1], ' ')
-                FROM pg_index
-                WHERE indrelid = ANY({sql.oids(keyed)})
-                  AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL"""
-    found: dict[int, list[set[int]]] = {}
-    for relation_id, attnums in await server.control.query(query) if keyed else ():
-        found.setdefault(int(relation_id or 0), []).append(set(map(int, (attnums or "").split())))
-    return found
