@@ -120,9 +120,15 @@ class TableStates:
             table = replace(table, load_due="automatic", reason=reason)
         self._append(TableUpdate("note", table, micros))
 
-    def mark_stale(self, table: Table, reason: str, load_due: LoadDue = "automatic") -> Table:
-        """Tell readers that the table may have missed changes. One that is waiting goes on waiting."""
-        return self._gap(table, _WAITING if table.state == _WAITING else _STALE, reason, load_due)
+    def mark_stale(
+        self,
+        table: Table,
+        reason: str,
+        load_due: LoadDue = "automatic",
+        cause: GapCause = GapCause.MISSED_CHANGES,
+    ) -> Table:
+        """Tell readers that their copies need a load. One that is waiting goes on waiting."""
+        return self._gap(table, _WAITING if table.state == _WAITING else _STALE, reason, load_due, cause)
 
     def await_publication(
         self, table: Table, reason: str, load_due: LoadDue = "automatic", *, is_joining: bool = False

@@ -84,7 +84,7 @@ class DerivedTable:
             )
         except YbxError as error:
             self.error, self._compiled = error, {}
-            output = Layout("", "", 0, (), (), source.replica_identity, keeps_rows=source.keeps_rows)
+            output = Layout("", "", 0, (), (), source.replica_identity, keeps_rows=self._skips_removals)
             derivation = structs.replace(derivation, problem=f"{error.message}; {error.fix}")
         self.gap_reason = _gap_reason(route, stored, derivation)
         """Why the target's rows need a load, if they do."""
@@ -209,8 +209,7 @@ class DerivedTable:
             if not (always_set >= set(mapping.key) and self.position_column in mapping.key):
                 fix = f"write KEYCOLS ({display_name(self.position_column)}), or no KEYCOLS"
                 raise self._invalid("keeps a history, whose only key is its position", fix)
-        skips_deletes = not route.rule_for("delete") or any(m.selects_events for m in mappings)
-        keeps_rows = self.source.keeps_rows or skips_deletes or not self.takes_truncates
+        keeps_rows = self._skips_removals or any(m.selects_events for m in mappings)
         is_whole = any(rule.needs_whole_rows for rule in route.rules)
         return structs.replace(
             mapping.output,
@@ -234,6 +233,15 @@ class DerivedTable:
             if value is not None and (column in key or self.route.is_history)
             if all(other.get(column) == value for other in others)
         )
+
+    @property
+    def _skips_removals(self) -> bool:
+        return self.source.keeps_rows or not (self.route.rule_for("delete") and self.takes_truncates)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether the copy has rows that the source no longer has, so that no load makes up for a change."""
+        return self.layout.keeps_rows or self.derivation.keeps_old_rows
 
     @property
     def takes_truncates(self) -> bool:

@@ -37,7 +37,7 @@ class RowBatch(Struct, eq=False, gc=False):
     rows: Sequence[bytes]
     """For a load, lines of COPY text without their line breaks. Otherwise pgoutput messages."""
     is_partial: bool = False
-    """Whether the row store could not make these rows whole, so that only a plain copy may take them."""
+    """Whether the row store could not make these rows whole. A batch then has just one."""
     refusal: Refusal | None = None
     """Set if the rows are not to be applied. Those that a MAP cannot map keep their source's layout."""
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.mapping.derived_table import DerivedTable, following
-from yb_extract.mapping.errors import RowNotMapped
+from yb_extract.mapping.errors import RowIncomplete, RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.causes import GapCause
@@ -21,6 +21,7 @@ from yb_extract.model.derived import Derivation, derived_name, source_of
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import Boundary, micros_from_time
+from yb_extract.model.refusals import Refusal
 from yb_extract.model.row_batch import RowBatch, TrailItem
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.group import ReplicatGroup
@@ -30,6 +31,9 @@ from yb_extract.trail import Position, TableEvent, TrailReader
 from yb_extract.trail.state import Table, TableState
 
 log = logging.getLogger(__name__)
+
+_NOT_READY = "55000"
+"""The SQLSTATE for an object that is not in the state that an operation needs."""
 
 
 class MappingStage:
@@ -53,7 +57,7 @@ class MappingStage:
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None
         self._skipped = {gap.layout.qualified_name: gap.position for gap in gaps}
-        """The position of each table's failed row. No row is mapped until the load that follows it."""
+        """The position of each table's failed row. No row may stop it again until the load that follows."""
 
     def resume(self, position: Position) -> list[TrailItem]:
         """Find the sources' layouts at the target's position. Return a gap for each new or changed MAP."""
@@ -89,7 +93,7 @@ class MappingStage:
         result: list[TrailItem] = []
         for item in items:
             if type(item) is RowBatch:
-                if (tables := self._tables.get(item.table)) and not item.is_partial:
+                if tables := self._tables.get(item.table):
                     self._add_rows(item, tables, result)
             elif type(item) is Boundary:
                 self._transaction = item
@@ -104,8 +108,24 @@ class MappingStage:
     def _add_rows(self, batch: RowBatch, tables: dict[Name, DerivedTable], result: list[TrailItem]) -> None:
         commit = self._loads.get(batch.table) if batch.op == "load" else self._commit_of(batch.position)
         for name, table in tables.items():
-            if name not in self._skipped:
+            if not (table.problem or batch.is_partial or name in self._skipped):
                 result += self._rows(table, batch, commit)
+            elif table.keeps_rows and batch.op != "load" and not self._replicat.settings.is_kafka:
+                result += self._rows_before_load(table, batch, commit)
+
+    def _rows_before_load(
+        self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None
+    ) -> list[RowBatch]:
+        """Map the changes for which only a copy that keeps no rows could rely on its coming load.
+
+        Those that the copy cannot take are discarded, so that it does not turn green without them.
+        """
+        if not (table.derivation.fingerprint and table.route.rule_for(batch.op)):
+            return []
+        if table.problem or (table.route.is_history and table.name in self._skipped):
+            cause = table.problem or "it came between a row that the history could not take and a load"
+            return [replace(batch, table=table.name, refusal=Refusal("discard file", _NOT_READY, cause))]
+        return self._rows(table, batch, commit)
 
     def _rows(
         self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None
@@ -116,11 +136,15 @@ class MappingStage:
         except RowNotMapped as error:
             if len(batch.rows) > 1:
                 return [rows for one in batch.single_rows() for rows in self._rows(table, one, commit)]
+            if batch.is_partial and isinstance(error, RowIncomplete):
+                return []  # the rest of the row was lost in a gap
             [change] = batch.changes()
             problem = RowProblem(error.code, error.message, error.fix, replace(change, layout=table.layout))
             span = next((span for span in self._spans if span.has(batch.position)), None)
             if span and batch.op != "load":
                 refusal = span.refusal
+            elif table.name in self._skipped:
+                refusal = Refusal("discard file", error.sqlstate, error.cause)
             else:
                 response = table.route.failures.response_to(error.sqlstate)
                 refusal = problem.refusal_under(response, error.sqlstate, error.cause)
@@ -136,7 +160,7 @@ class MappingStage:
 
     def _truncates(self, event: TableEvent) -> Iterator[TrailItem]:
         for table in self._tables.get(event.layout.qualified_name, {}).values():
-            if table.problem or not table.route.rule_for("truncate"):
+            if (table.problem and table.route.is_history) or not table.route.rule_for("truncate"):
                 continue
             if table.route.is_history:
                 yield table.marker(event.position, micros_from_time(event.time), is_load=False)

@@ -12,6 +12,7 @@ from msgspec import Struct, field, msgpack
 
 from yb_extract.model.chars import char_places, with_escaped_chars
 from yb_extract.model.layout import Column, Layout
+from yb_extract.model.mask import Mask
 from yb_extract.model.records import damaged_row
 from yb_extract.model.row_batch import RowBatch, all_rows
 from yb_extract.model.row_codec import (
@@ -54,6 +55,10 @@ def _padding(column: Column) -> str:
     return name if name in _UNPADDED else ""
 
 
+def masks_of(layout: Layout) -> dict[int, Mask | None]:
+    return {number: column.mask for number, column in zip(_numbers(layout), layout.columns, strict=True)}
+
+
 def key_columns(layout: Layout) -> KeyColumns:
     numbered = zip(_numbers(layout), layout.columns, strict=True)
     return tuple((number, _padding(column)) for number, column in numbered if column.name in layout.key)
@@ -70,6 +75,8 @@ class KeptRows(Struct):
     """The value that rows of earlier shapes have in each added column, where it is known."""
     is_loading: bool = field(name="is_loading", default=False)
     """Whether a row that is not stored may be one that a load is still to bring."""
+    masks: dict[int, Mask | None] = field(name="masks", default_factory=dict)
+    """Each column's mask in the current shape."""
 
     @property
     def prefix(self) -> bytes:

@@ -7,6 +7,8 @@
 | `load_begin`                                      | are known as far as the load has brought them       |
 | `gap`, or a `layout` that excludes a column       | are erased, and not known                           |
 | a rename, or any other `layout`                   | stay, under their new name, columns and key         |
+
+With `follows_stale`, a new mask or exclusion erases only the values that it hides, since no change is missed.
 """
 
 from collections.abc import Callable
@@ -14,11 +16,14 @@ from collections.abc import Callable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
+from yb_extract.model.mask import exposure
 from yb_extract.model.names import Name
 from yb_extract.model.position import Position
 from yb_extract.model.records import TableEvent
-from yb_extract.rowstore.rows import KeptRows, RowConverter, key_columns, needs_stored_rows
+from yb_extract.model.row_codec import RAW_NULL
+from yb_extract.rowstore.rows import KeptRows, RowConverter, key_columns, masks_of, needs_stored_rows
 from yb_extract.rowstore.store import RowStore
 
 Wants = Callable[[Name, tuple[Name, ...]], bool]
@@ -88,14 +93,23 @@ class StoredTables:
         table.needs_rows = needs_stored_rows(layout)
         if not (table.needs_rows and self.wants(name)):
             self.forget(table, "they were not kept under its earlier name, key or replica identity")
-        if kept := table.rows:
-            shapes = len(kept.shapes)
-            kept.follow_columns(layout)
-            if len(kept.shapes) > shapes and any(change.is_excluded for change in layout.changes):
-                self.forget(table, "they were erased, since a column is now left out")
-            elif kept.key != key_columns(layout):
-                self._change_key(table, kept, layout)
+        if table.rows:
+            self._follow_layout(table, table.rows, layout)
         return table
+
+    def _follow_layout(self, table: StoredTable, kept: KeptRows, layout: Layout) -> None:
+        shapes, before, now = len(kept.shapes), kept.masks, masks_of(layout)
+        kept.follow_columns(layout)
+        kept.masks = now
+        remasked = {n for n, mask in now.items() if before.get(n, mask) != mask} if now != before else set()
+        hidden = {number for number in remasked if exposure(now[number]) < exposure(before[number])}
+        hides = hidden or (len(kept.shapes) > shapes and any(change.is_excluded for change in layout.changes))
+        if (hides and not self._follows_stale) or any(number in remasked for number, _ in kept.key):
+            self.forget(table, "they were erased, since a column is now masked or left out")
+        elif hides or kept.key != key_columns(layout):
+            self._rewrite(
+                table, kept, layout, [place for place, number in enumerate(now) if number in hidden]
+            )
 
     def follow(self, event: TableEvent) -> TableEvent:
         """Apply an event, and return it as the reader is to get it."""
@@ -129,8 +143,9 @@ class StoredTables:
             self._state.renamed[name] = tables.pop(name, StoredTable())
         elif not event.renamed_from:
             table = tables.setdefault(name, StoredTable())
-            self.forget(table, "the trail has a gap for it, and no whole load since")
-            if self._follows_stale and event.state == "stale":
+            if not (self._follows_stale and event.cause is GapCause.COLUMNS_HIDDEN):
+                self.forget(table, "the trail has a gap for it, and no whole load since")
+            if self._follows_stale and event.state == "stale" and not table.rows:
                 self._begin(self.under(event.layout), event.layout, is_loading=True)
             # A reader that starts inside a load gets a gap that is not in the trail, so others lack it.
             table.state, table.has_gap = event.state, event.state not in _UNBROKEN
@@ -152,21 +167,27 @@ class StoredTables:
         self.forget(table, _NO_LOAD)
         table.has_gap = False
         if table.needs_rows and self.wants(layout.qualified_name):
-            table.rows = KeptRows(self._new_number(), key_columns(layout), is_loading=is_loading)
+            table.rows = KeptRows(
+                self._new_number(), key_columns(layout), is_loading=is_loading, masks=masks_of(layout)
+            )
             table.rows.follow_columns(layout)
 
     def _new_number(self) -> int:
         self._state.last_number += 1
         return self._state.last_number
 
-    def _change_key(self, table: StoredTable, old: KeptRows, layout: Layout) -> None:
-        """Store the rows again under their new key."""
+    def _rewrite(self, table: StoredTable, old: KeptRows, layout: Layout, hidden: list[int]) -> None:
+        """Store the rows again under the layout's columns and key, with NULL in the `hidden` places."""
         table.rows = new = replace(old, number=self._new_number(), key=key_columns(layout))
         converter, count = RowConverter(new), 0
         for stored in self._store.values(old.prefix):
             count += 1
             if current := converter.current(stored):
-                self._store.put(converter.key(converter.unpack(current)), current)
+                row = converter.unpack(current)
+                for place in hidden:
+                    row[place] = RAW_NULL
+                self._store.put(converter.key(row), converter.pack(row))
         self._store.clear(old.prefix)
+        new.old_rows = {}
         if self._store.count(new.prefix) != count:
             self.forget(table, "its new key does not tell the stored rows apart")

@@ -49,9 +49,14 @@ class DefinitionWriter:
         self.leave(table, GapCause.RENAMED, renamed_to(display_name(*lineage[0])))
 
     def update(self, table: Table, doubt: str | None = None) -> Table:
-        """Write a table's new definition, and then a gap if there is a doubt about its rows."""
+        """Write a table's new definition, and then a gap if readers' copies no longer fit."""
+        known = self._states.tables[table.relation_id]
         table = self._states.update_definition(self._with_switches(table))
-        return self._states.mark_stale(table, doubt) if doubt else table
+        if not (reason := projection.hiding(known, table) or doubt):
+            return table
+        has_missed = doubt or known.cause not in (None, GapCause.COLUMNS_HIDDEN)
+        cause = GapCause.MISSED_CHANGES if has_missed else GapCause.COLUMNS_HIDDEN
+        return self._states.mark_stale(table, reason, cause=cause)
 
     def add(self, table: Table, *, is_empty: bool = False) -> Table:
         return self._states.add(self._with_switches(table), is_empty=is_empty)

@@ -78,8 +78,8 @@ def with_exclusions(layout: Layout, before: Sequence[str], lists: "ColumnLists |
     return replace(layout, changes=(*(ColumnChange("drop", n, is_excluded=True) for n in excluded), *others))
 
 
-def doubt(before: Table, after: Table) -> str | None:
-    """Return why readers' copies no longer fit, although the source's rows are as they were."""
+def hiding(before: Table, after: Table) -> str | None:
+    """Return how the masks or exclusions have changed, if they have."""
     hidden = withheld_attnums(after)
     if names := [display_name(column.name) for column in before.layout.columns if column.attnum in hidden]:
         return f"the parameter file now leaves out {', '.join(names)}"
@@ -88,6 +88,11 @@ def doubt(before: Table, after: Table) -> str | None:
         if (old := was.get(column.attnum, column.mask)) != column.mask:
             is_rekeyed = str(old) == str(column.mask)
             return "MASKKEY changed" if is_rekeyed else f"the mask of {display_name(column.name)} changed"
+    return None
+
+
+def doubt(before: Table, after: Table) -> str | None:
+    """Return why readers' copies have other rows than they should, although the source's are as they were."""
     if before.layout.row_filter != after.layout.row_filter:
         return "its WHERE or FILTER changed"
     keys = [

@@ -15,7 +15,7 @@ from yb_extract.mapping.expressions.parser import ExpressionMistake, parse_expre
 from yb_extract.mapping.expressions.terms import Evaluate, Mistyped, Term, Type, constant
 from yb_extract.mapping.expressions.tree import Node, quoted
 from yb_extract.model.layout import display_name
-from yb_extract.model.row_codec import RAW_NULL, RawRow
+from yb_extract.model.row_codec import RAW_NOT_SENT, RAW_NULL, RawRow
 
 _WORDS = {
     "NULL": constant(terms.NULL_TYPE, None),
@@ -129,7 +129,8 @@ class _Compiler:
         type_, value, _ = self._column(self._renames.get(node.text, node.text))
         header = self._header
         if node.kind == "before":
-            return Term(type_, lambda _: value(header.old) if header.old else None)
+            unsent = [RAW_NOT_SENT] * len(self._layout.columns)
+            return Term(type_, lambda _: None if header.op == "insert" else value(header.old or unsent))
         return Term(type_, lambda _: value(header.new) if header.new else None)
 
     def _getenv(self, node: Node) -> Term:

@@ -146,7 +146,7 @@ class Dispatcher:
                         done = done if is_derived else item
                         continue
                     if name not in touched or name not in destinations:
-                        if not copies[name].is_written:
+                        if not (copies[name].is_written or copies[name].stages_before_load):
                             continue
                         transaction.reach(done)
                         if not await self._prepare_for_rows(item, shares_work=shares_work):
@@ -195,7 +195,11 @@ class Dispatcher:
             self._transaction.early.take_row(name)
             if not (shares_work and name in self._tables.fresh_loads):
                 await self.flush()
-            if not await self._tables.destination(name):
+            copy, destination = self._tables.copies[name], await self._tables.destination(name)
+            if not destination and copy.stages_before_load:
+                await self._tables.begin_staging(copy, first.position)
+                destination = await self._tables.destination(name)
+            if not destination:
                 return False
         self._transaction.note_rows(name)
         return True

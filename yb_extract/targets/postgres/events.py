@@ -99,11 +99,11 @@ class TableEvents:
         copy.follow(event)
         tables.tell_former_copy(event)
         tables.follow_parents(copy, event.partition_of)
+        if copy.staging and copy.staged_key != old_key:
+            await self._rekey(copy, was_keyed=was_keyed)
         due = copy.condition.after(event)
         if event.op == "gap":
-            goes_on = copy.writes_while_stale and event.state == TableState.STALE
             tables.hold(copy, due)
-            copy.writes_while_stale = goes_on
             may_drop = copy.has_all_rows and "DROPTABLE" in self._replicat.settings.allowed
             if event.is_drop and copy.target and may_drop:
                 copy.owes_drop = True
@@ -122,8 +122,6 @@ class TableEvents:
             copy.enter(due)
         elif event.op == "layout" and had_unique_keycols and self._may_have_replaced_rows(copy):
             tables.mark_stale(copy, "its KEYCOLS are no longer unique, so it needs a load")
-        elif event.op == "layout" and copy.staging and copy.staged_key != old_key:
-            await self._rekey(copy, was_keyed=was_keyed)
         tables.note(copy)
 
     def needs_its_table(self, item: TrailItem) -> bool:

@@ -18,6 +18,9 @@ from yb_extract.targets.postgres.load.merge_progress import MergeProgress
 from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
 
+EARLY_CHANGE = "length(id) = 33"
+"""The SQL condition for a staged row without a key that a change made before the load began."""
+
 
 class ColumnBinding(Struct):
     """Ties a source column to a target column by number, so that renames on either side are harmless."""
@@ -42,13 +45,16 @@ class ColumnBinding(Struct):
 class UnmergedLoad(Struct):
     """An abandoned staged load, whose rows are saved in a table for the DBA to apply.
 
-    This happens only where the Extract ignores a table's deletes or truncates. The staging table may then
-    have deletes, or rows that the source no longer has, which no later load will repeat.
+    This happens only to a copy that keeps rows. Its staging table may have deletes, or rows that the source
+    no longer has, which no later load will repeat.
     """
 
     staging: str = field(name="staging", default="")
     staged_columns: list[ColumnBinding] = field(name="cells", default_factory=list)
     """The source column of each cell in a staged row. `applied_name` is its name in the saved table."""
+    rows: str = field(name="rows", default="true")
+    """The SQL condition for the staged rows that are worth saving."""
+    derivation: Derivation = field(name="derivation", default=UNDERIVED)
     excluded: list[str] = field(name="excluded", default_factory=list)
     """The saved columns that the Extract has since come to exclude, until they are dropped."""
     problem: str = field(name="problem", default="")
@@ -115,8 +121,8 @@ class TableCopy(Struct):
     removals: dict[str, dict[int, str]] = field(name="removals", default_factory=dict)
     """The tables of rows that merges removed, each with its column names by the target's column numbers."""
     provenance: Provenance = field(name="provenance", default_factory=Provenance)
-    writes_while_stale: bool = field(name="writes_while_stale", default=False)
-    """Whether the copy keeps rows, and waits for a load only because its MAP or its masks have changed."""
+    has_staged_changes: bool = field(name="has_staged_changes", default=False)
+    """Whether the staging table may have changes of rows that no load has brought, and so partial rows."""
     once_generated: tuple[str, ...] = field(name="once_generated", default=())
     """Columns that the source used to generate. Once it sends one, the target must stop generating it."""
     cause: GapCause | None = field(name="cause", default=None)
@@ -176,14 +182,18 @@ class TableCopy(Struct):
     def is_written(self) -> bool:
         """Whether the table's changes are applied, to the table itself or to its staged load.
 
-        A copy that keeps rows takes them while it waits for a load too, since no load could bring them back.
+        A history takes them while it waits for a load too, since no load could bring them back.
         """
         is_followed = self.state in (TableState.LIVE, TableState.LOADING) or self.is_load_staged
         if self.state == TableState.STALE and self.derivation.is_history:
             is_followed = not self.derivation.problem
-        elif self.state == TableState.STALE and self.writes_while_stale:
-            is_followed = not self.remasked_key and self.provenance.exposed.isdisjoint(self.written_columns)
         return self.target is not None and is_followed
+
+    @property
+    def stages_before_load(self) -> bool:
+        """Whether the copy waits for a load, and stages its changes meanwhile because it keeps rows."""
+        is_waiting = self.state == TableState.STALE and not (self.is_written or self.derivation.problem)
+        return is_waiting and self.target is not None and not self.mirrors_source
 
     @property
     def is_loading_in_place(self) -> bool:
@@ -261,6 +271,11 @@ class TableCopy(Struct):
         return [other for other in copies if other is not self and has_written_there(other)]
 
     @property
+    def staged_marker(self) -> str:
+        """The SQL for the cell in which SOFTDELETE's time is staged."""
+        return f"cells[{[cell.name for cell in self.staged_columns].index(self.derivation.soft_delete) + 1}]"
+
+    @property
     def staged_key(self) -> list[int]:
         """The indexes of the key's cells in a staged row."""
         places = {cell.name: place for place, cell in enumerate(self.staged_columns)}
@@ -277,20 +292,18 @@ class TableCopy(Struct):
             provenance.source_number, provenance.masks = source.layout.number, source.layout.masks
         if event.layout != self.layout:
             self.begin_provenance()
-        exposed, old, was_in_place = self.provenance.exposed, self.layout, self.is_written_in_place
-        was_writing, is_edited = self.writes_while_stale, _is_edited(old, event.layout)
+        exposed = self.provenance.exposed
         if changed := provenance.follow(source):
             self._follow_masks(changed, self.provenance.exposed - exposed)
         self.take_layout(event.layout)
-        is_remasked = bool(changed) and self.state == TableState.STALE
-        if was_writing or (was_in_place and (is_edited or is_remasked)):
-            fits = bool(self.table_oid) and _has_same_key_and_types(old, self.layout)
-            self.writes_while_stale = fits and not self.mirrors_source
 
     def take_layout(self, layout: Layout) -> None:
         """Switch to a new layout, and update the bindings for its renames."""
-        if _is_kept_otherwise(self.derivation, layout.derivation or UNDERIVED):
+        old, new = self.derivation, layout.derivation or UNDERIVED
+        if self.staging and (old.fingerprint, old.problem) != (new.fingerprint, new.problem):
             self.give_up_staging()
+            self.enter(self.condition.after_new_map(self.source))
+        if _is_kept_otherwise(old, new):
             self.forget_target()
         old_places, attnums = self.staged_key, {binding.name: binding.attnum for binding in self.bindings}
         old_key = [ColumnBinding(name, attnums.get(name, 0)) for name in self.layout.key]
@@ -298,8 +311,8 @@ class TableCopy(Struct):
             _rebind(load.staged_columns, layout)
         if layout.number != self.layout.number and self.table_oid:
             _rebind(self.bindings, self._without_repeats(layout))
-            if self.staging:
-                _rebind(self.staged_columns, layout)
+        if layout.number != self.layout.number and self.staging:
+            _rebind(self.staged_columns, layout)
         self._follow_numbers(layout, attnums)
         if self.staging:
             known = {cell.name for cell in self.staged_columns}
@@ -307,7 +320,7 @@ class TableCopy(Struct):
         self.once_generated = tuple(sorted({*self.once_generated, *self.layout.generated}))
         self.owes_ddl |= layout != self.layout
         self.layout = layout
-        if old_places and self.staged_key != old_places and self.keeps_rows:
+        if old_places and self.staged_key != old_places and layout.keeps_rows:
             self.former_keys.append(old_key)
         if self.is_staging_unfit and not self.is_written:
             self.give_up_staging()
@@ -345,8 +358,8 @@ class TableCopy(Struct):
     def _follow_masks(self, changed: dict[str, bool], exposed: set[int]) -> None:
         """Stop writing under the former masks, and have the work tables lose what the new ones hide."""
 
-        def hides(binding: ColumnBinding) -> list[bool]:
-            return [changed[name] for name in self.derivation.inputs_of(binding.name) if name in changed]
+        def hides(binding: ColumnBinding, derivation: Derivation = self.derivation) -> list[bool]:
+            return [changed[name] for name in derivation.inputs_of(binding.name) if name in changed]
 
         bindings = *self.bindings, *self.staged_columns
         self.is_staging_unfit |= any(map(hides, self.staged_columns))
@@ -358,34 +371,35 @@ class TableCopy(Struct):
         if self.is_staging_unfit and not self.is_written:
             self.give_up_staging()
         for load in self.unmerged:
-            load.excluded += [c.applied_name for c in load.staged_columns if c.applied_name and any(hides(c))]
+            hidden = (c for c in load.staged_columns if any(hides(c) + hides(c, load.derivation)))
+            load.excluded += [cell.applied_name for cell in hidden if cell.applied_name]
 
     def give_up_staging(self) -> None:
-        """Abandon the staging table, and add it to `unmerged` if it may have rows that exist nowhere else.
-
-        The unfinished load of a table without a key contains no streamed changes, so the next load replaces
-        it.
-        """
-        has_changes = self.layout.key or self.former_keys or self.is_load_staged or self.is_staging_unfit
-        if self.staging and self.layout.keeps_rows and has_changes:
+        """Abandon the staging table, and add the rows that may exist nowhere else to `unmerged`."""
+        if self.staging and not self.mirrors_source:
+            rows = "true" if self.layout.keeps_rows else f"{self.staged_marker} IS NOT NULL"
+            if not (self.layout.key or self.former_keys or self.is_load_staged):
+                rows = EARLY_CHANGE  # the others are an unfinished load's, which the next one replaces
             cells = [replace(cell, applied_name=cell.name) for cell in self.staged_columns]
-            self.unmerged.append(UnmergedLoad(self.staging, cells))
+            self.unmerged.append(UnmergedLoad(self.staging, cells, rows, self.derivation))
         self.drop_staging()
 
     def drop_staging(self) -> None:
         """Forget the staging table, because its rows were merged or truncated."""
-        self.staging, self.staged_columns, self.former_keys, self.is_staging_unfit = "", [], [], False
+        self.staging, self.staged_columns, self.former_keys = "", [], []
+        self.is_staging_unfit = self.has_staged_changes = False
 
     def enter(self, condition: TableCondition) -> None:
         """Switch to a new condition, and abandon any load that is under way.
 
-        With `Layout.keeps_rows`, the next load cannot repeat the TRUNCATE, the deletes and the kept rows that
-        this one has staged. So it reuses the staging table, provided that a key lets its rows replace the
-        older ones.
+        In a copy that keeps rows, the next load cannot repeat the TRUNCATE, the deletes and the kept rows
+        that this one has staged. So it reuses the staging table, unless that has a whole load without a key,
+        whose rows can no longer be told from the changes.
         """
         self.state, self.reason, self.cause = condition.state, condition.reason, condition.cause
-        goes_on = self.layout.keeps_rows and self.state == TableState.STALE
-        if self.is_staging_unfit or not (goes_on and (self.layout.key or self.former_keys)):
+        goes_on = not self.mirrors_source and self.state == TableState.STALE
+        is_mixed = self.is_load_staged and not (self.layout.key or self.former_keys)
+        if self.is_staging_unfit or is_mixed or not goes_on:
             self.give_up_staging()
         self.is_truncated, self.merge = self.is_truncated and goes_on, None
         self.owes_drop &= self.state == TableState.NOT_CAPTURED
@@ -393,7 +407,6 @@ class TableCopy(Struct):
         if self.state != TableState.STALE:  # a load goes by names, and another table may take this one's
             self.source_numbers = {}
         self.is_load_staged = self.drops_indexes = self.is_admitted = self.may_lack_rows = False
-        self.writes_while_stale = False
         types = {column.name: column.type_name for column in self.layout.columns}
         for binding in self.bindings:
             if binding.applied_type != types.get(binding.name):  # the value may not even fit any more
@@ -422,16 +435,6 @@ def _is_kept_otherwise(old: Derivation, new: Derivation) -> bool:
     if old.is_history:
         return not new.is_history
     return old.scope != new.scope or old.soft_delete not in ("", new.soft_delete)
-
-
-def _is_edited(old: Layout, new: Layout) -> bool:
-    return (old.derivation or UNDERIVED).fingerprint != (new.derivation or UNDERIVED).fingerprint
-
-
-def _has_same_key_and_types(old: Layout, new: Layout) -> bool:
-    types = {column.name: column.type_name for column in old.columns}
-    is_retyped = any(types.get(column.name, column.type_name) != column.type_name for column in new.columns)
-    return () != old.key == new.key and not is_retyped
 
 
 def scope_condition(scope: Scope, table: TargetTable, later: Scope = ()) -> str:

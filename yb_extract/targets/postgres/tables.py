@@ -29,7 +29,7 @@ from yb_extract.targets.postgres.schema.differences import shared_target
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
-from yb_extract.trail import Layout, TableEvent
+from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
@@ -158,10 +158,14 @@ class TargetTables:
         used = [copy for copy in self.copies.values() if copy.table_oid]
         await self._transaction.read_tables([copy.target for copy in used if copy.target])
         await self._find_renamed(used)
-        await self._transaction.read_tables([(SCHEMA, copy.staging) for copy in used if copy.staging])
+        staged = [copy for copy in self.copies.values() if copy.staging]
+        await self._transaction.read_tables([(SCHEMA, copy.staging) for copy in staged])
         for copy in used:
             if copy.is_written and copy.target:
                 await self._find_again(copy, copy.target)
+        for copy in staged:
+            if copy.staging and (SCHEMA, copy.staging) not in self.evolution.tables:
+                self.mark_stale(copy, "the table that gathered its load was dropped; it needs a reload")
         for copy in used:
             if copy.has_foreign_rows:
                 self._applier.own_rows.setdefault(copy.source, RowChecksum())
@@ -204,8 +208,6 @@ class TargetTables:
         if table is None:
             copy.forget_target()
             self.mark_stale(copy, "its target table was dropped, so it needs a load")
-        elif copy.staging and (SCHEMA, copy.staging) not in self.evolution.tables:
-            self.mark_stale(copy, "the table that gathered its load was dropped; it needs a reload")
 
     def copy_of(self, event: TableEvent) -> TableCopy:
         """Return the copy of the event's table, which is new at its first event."""
@@ -349,11 +351,17 @@ class TargetTables:
         copy = self.copies[name]
         if copy.may_lack_rows and copy.is_written:
             await self.require_filled(copy, self.route(copy).target)
-        if name not in self.destinations and copy.is_written:
+        if name not in self.destinations and (copy.is_written or (copy.staging and copy.stages_before_load)):
             destination = self.destinations[name] = await self._prepare(copy, self.route(copy))
             destination.takes_plain_loads = name in self.fresh_loads and copy.state == TableState.LOADING
             self.fresh_loads.discard(name)
         return self.destinations.get(name)
+
+    async def begin_staging(self, copy: TableCopy, position: Position) -> None:
+        # A table's derived copies share its positions.
+        seed = (position, copy.source) if copy.layout.derivation else position
+        await staging.begin(self._transaction, copy, staging.name_for(self._replicat.name, seed))
+        self.note(copy)
 
     async def require_filled(self, copy: TableCopy, target: Name) -> None:
         """Mark a table stale if its target is missing or empty, though it had rows when its capture began."""
@@ -369,6 +377,8 @@ class TargetTables:
             await self._transaction.read_tables([name := (SCHEMA, copy.staging)])
             if name not in self.evolution.tables:
                 raise Restart(f"the table that gathers the load of {copy.layout.name} is gone")
+            copy.has_staged_changes |= not copy.mirrors_source
+            self._transaction.changed.add(copy.source)
             table, width = self.evolution.tables[name], len(copy.layout.columns)
             return StagingDestination(copy.source, table, width, [], [], CollisionMode.LOADING, copy=copy)
         if copy.owes_ddl:

@@ -22,7 +22,7 @@ from yb_extract.targets.postgres.columns.clearing import Clearing
 from yb_extract.targets.postgres.load import checksum_checks, merge, staged_rows, staging, summing
 from yb_extract.targets.postgres.load.reloads import MergeHeld, Reloads
 from yb_extract.targets.postgres.schema import ddl_plan
-from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.table_state import EARLY_CHANGE, TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position, TableEvent
@@ -60,7 +60,6 @@ class Loads:
         await self.clearing.before_load(copy)
         await self._applier.begin()
         table = self._evolution.tables[target]
-        copy.missed_at = event.time.isoformat(" ") if copy.derivation.soft_delete else ""
         # A load tries each discarded row again, unless the source no longer has it and the copy should.
         if copy.discards.rows and (copy.mirrors_source or await self.reloads.has_permit(copy)):
             await self._tables.forget_discards(copy)
@@ -76,17 +75,33 @@ class Loads:
             copy.drop_staging()
             # Only a merge takes care of displaced rows, and of the relatives' rows when a type changes.
             if has_rows or copy.displaced or (table.has_relatives and ddl_plan.plan(copy, table).retypes):
-                await self._stage(copy, event)
+                await self._tables.begin_staging(copy, event.position)
             copy.drops_indexes = not (copy.staging or copy.derivation.may_share)
             self._tables.fresh_loads.add(copy.source)
-        elif not copy.layout.key:  # new rows would add to the old ones, so only tombstones are kept
+        elif not (copy.layout.key or copy.former_keys):  # an unfinished load's rows would add to this one's
+            async for step in staging.steps(self._transaction, copy):
+                rows = f"{sql.name(SCHEMA, copy.staging)} s WHERE {step} AND NOT {EARLY_CHANGE}"
+                await self._transaction.run([f"DELETE FROM {rows}"])
+        elif not copy.layout.key:  # so would all that it has, and only tombstones are kept
             tombstones = f"SELECT * FROM {sql.name(SCHEMA, copy.staging)} WHERE cells IS NULL"
             former_keys = copy.former_keys
             copy.give_up_staging()
-            await self._stage(copy, event)
+            await self._tables.begin_staging(copy, event.position)
             copy.former_keys = former_keys
             await self._transaction.run([f"INSERT INTO {sql.name(SCHEMA, copy.staging)} {tombstones}"])
+        if copy.derivation.soft_delete:
+            await self._mark_deleted(copy, event, marks_staged=not copy.layout.keeps_rows)
         copy.state = TableState.LOADING
+
+    async def _mark_deleted(self, copy: TableCopy, event: TableEvent, *, marks_staged: bool) -> None:
+        """Have SOFTDELETE give the event's time to each row that is alive, unless the row comes again."""
+        time = event.time.isoformat(" ")
+        copy.missed_at = copy.missed_at if copy.is_truncated else time
+        if copy.staging and marks_staged:
+            marker, table = copy.staged_marker, sql.name(SCHEMA, copy.staging)
+            marking = f"UPDATE {table} s SET {marker} = {sql.literal(time)} WHERE {marker} IS NULL"
+            async for step in staging.steps(self._transaction, copy):
+                await self._transaction.run([f"{marking} AND copies > 0 AND {step}"])
 
     async def end(self, copy: TableCopy, event: TableEvent) -> None:
         """Finish a load. One that was staged is merged now."""
@@ -101,21 +116,20 @@ class Loads:
         destination = await self._tables.destination(copy.source)
         if not copy.derivation.keeps_old_rows:
             await self._tables.forget_discards(copy)
-        if not destination:
-            if copy.layout.keeps_rows and copy.state == TableState.STALE:  # its load would not remove them
-                copy.drop_staging()
-                copy.is_truncated = True
-                self._tables.note(copy)
+        if not destination and (copy.mirrors_source or copy.state != TableState.STALE):
             return
-        if not copy.staging and copy.has_all_rows and await self._delete_all(copy, destination):
+        may_delete = not copy.staging and copy.has_all_rows
+        if destination and may_delete and await self._delete_all(copy, destination):
             return
-        copy.missed_at = event.time.isoformat(" ") if copy.derivation.soft_delete else ""
-        await self._stage(copy, event)
+        if copy.derivation.soft_delete:
+            await self._mark_deleted(copy, event, marks_staged=True)
+        if destination and not (copy.derivation.soft_delete and copy.staging):
+            await self._tables.begin_staging(copy, event.position)
         self._memory.tried_merges.pop(copy.source, None)  # what held an earlier merge may not hold this one
-        copy.is_truncated, copy.drops_indexes = True, False
-        if copy.state == TableState.LIVE or copy.writes_while_stale:  # which then needs no other load
+        copy.is_truncated, copy.drops_indexes, copy.merge = True, False, None
+        if copy.state == TableState.LIVE:
             copy.state, copy.reason, copy.is_load_staged = TableState.LOADING, "it was truncated", True
-            copy.writes_while_stale = False
+        self._tables.note(copy)
 
     async def _delete_all(self, copy: TableCopy, destination: Destination) -> bool:
         """Delete all rows if they are few enough and all ours. Return whether that was so."""
@@ -135,13 +149,6 @@ class Loads:
         self._transaction.note_rows(copy.source)
         log.info("%s is truncated; rows removed: %d", table.display_name, rows)
         return True
-
-    async def _stage(self, copy: TableCopy, event: TableEvent) -> None:
-        # A table's derived copies share its positions.
-        seed = (event.position, copy.source) if copy.layout.derivation else event.position
-        name = staging.name_for(self._transaction.replicat.name, seed)
-        await staging.begin(self._transaction, copy, name)
-        self._tables.note(copy)
 
     async def _merge(self, copy: TableCopy, position: Position) -> YbxError | None:
         """Merge a staged load, or postpone that if it may not run. Return the error for a refused row."""
@@ -190,7 +197,7 @@ class Loads:
         """Check the columns that the target generates, since a merge neither compares nor writes them."""
         fields, cells = fields_of(copy, table, route), staged_rows.cells_of(copy.staged_columns, "cells")
         texts = {field: f"convert_from({cells[name]}, 'UTF8')" for name, field in fields.items()}
-        rows = f"{sql.name(SCHEMA, copy.staging)} WHERE copies > 0"
+        rows = f"{sql.name(SCHEMA, copy.staging)} s WHERE copies > 0 AND NOT {staged_rows.IS_PARTIAL}"
         for name, field in fields.items():
             if field.column.is_generated and name not in copy.once_generated:
                 outcome = await self._transaction.attempt([computed_check(table, [field], texts, rows)])

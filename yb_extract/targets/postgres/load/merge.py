@@ -24,6 +24,7 @@ from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.load import checksum_checks, merge_sql, paging, staging, summing
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
 from yb_extract.targets.postgres.load.merge_sql import DifferenceKind, MergeSql, Span, within
+from yb_extract.targets.postgres.load.staged_rows import IS_PARTIAL
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
@@ -122,6 +123,8 @@ class Merge:
 
     async def find_differences(self) -> None:
         """Fill the table of differences, by the quickest way that the two keys allow."""
+        if self._copy.has_staged_changes and self._copy.layout.key:
+            await self._complete_partial_rows()
         if self.progress.key_sum is None and not self._copy.keeps_rows:
             # Summed first, so that a row which comes too late for the differences is not in the sum either.
             table = self._destination.table
@@ -134,6 +137,13 @@ class Merge:
             await self._match_by_key()
         elif not await self._match_at_once():
             await self._match_by_sorting()
+
+    async def _complete_partial_rows(self) -> None:
+        """Give the staged updates that no loaded row has replaced their other values, from the target."""
+        async for step in staging.steps(self._transaction, self._copy):
+            rows = f"{step} AND {IS_PARTIAL}"
+            if await self._connection.query(f"SELECT FROM {self._sql.staging} s WHERE {rows} LIMIT 1"):
+                await self._run(self._sql.complete(rows))
 
     async def _match_by_key(self) -> None:
         """Look each row of the target up among the staged ones, and then find those that it lacks."""
@@ -212,21 +222,16 @@ class Merge:
         after, left = "", rows + 1
         while left:
             step = min(left, 10 * paging.STEP_ROWS)
-            if not (after := await self._id_after(self._sql.staging, after, step)):
+            if not (after := await staging.id_after(self._connection, self._sql.staging, after, step)):
                 return False
             left -= step
         return True
-
-    async def _id_after(self, table: str, after: str, rows: int) -> str:
-        """Return the id that lies `rows` rows after the id `after`, or "" if there are fewer."""
-        found = f"SELECT id FROM {table} WHERE {within((after, ''))} ORDER BY id OFFSET {rows - 1} LIMIT 1"
-        return await self._connection.value(f"SELECT encode(({found}), 'hex')") or ""
 
     async def _spans(self, table: str | None, *, commits: bool) -> AsyncIterator[Span]:
         """Yield ranges with a bounded number of the table's ids, and then end the current phase."""
         progress, phase = self.progress, self.progress.phase
         while progress.phase == phase:
-            end = table and await self._id_after(table, progress.after, paging.STEP_ROWS)
+            end = table and await staging.id_after(self._connection, table, progress.after, paging.STEP_ROWS)
             yield progress.after, end or ""
             progress.after, progress.phase = end or "", phase + (not end)
             if commits:
@@ -251,7 +256,7 @@ class Merge:
         progress, copy, transaction = self.progress, self._copy, self._transaction
         table = self._destination.table
         await checksum_checks.change_form(transaction, copy, table, self.form)
-        has_displaced_rows = bool(await self._id_after(self._sql.displaced, "", 1))
+        has_displaced_rows = bool(await staging.id_after(self._connection, self._sql.displaced, "", 1))
         if has_displaced_rows or (self.rows_to_remove and progress.saves_removed_rows):
             progress.removed = await staging.create_for_removed_rows(transaction, copy, table)
         progress.phase = _APPLYING

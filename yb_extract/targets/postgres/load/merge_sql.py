@@ -14,13 +14,14 @@ from yb_extract.targets.postgres.apply.destination import Destination, TargetFie
 from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.load.staged_rows import (
     EXPANDED,
+    UNSENT,
     array_of,
     cells_of,
     former_id,
     hash_of,
     id_of,
 )
-from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy
+from yb_extract.targets.postgres.table_state import EARLY_CHANGE, ColumnBinding, TableCopy
 
 DifferenceKind = Literal["remove", "thin", "change", "add"]
 """What a merge does about a difference. `thin` removes some of several equal rows."""
@@ -85,6 +86,7 @@ class MergeSql:
     """Builds the statements for one staged load and its target table."""
 
     def __init__(self, copy: TableCopy, destination: Destination) -> None:
+        self._copy, self._computed = copy, destination.computed
         self._table = table = destination.table
         self._fields, self._key = destination.fields, destination.key or destination.fields
         self._is_keyed = bool(destination.key)
@@ -138,6 +140,24 @@ class MergeSql:
             return _as_cell(stored, column)
         is_unchanged = f"{stored}::{column.base_type} OPERATOR(pg_catalog.=) {value}"
         return f"CASE WHEN {is_unchanged} THEN {_as_cell(stored, column)} ELSE {text} END"
+
+    def complete(self, partial_rows: str) -> list[str]:
+        """Build the statements that complete partial rows. Those that the target lacks are not made up."""
+        copy, given_up = self._copy, f"DELETE FROM {self.staging} s WHERE {partial_rows}"
+        if copy.is_truncated and not copy.derivation.soft_delete:
+            return [given_up]
+        names, staged = copy.layout.column_names, cells_of(copy.staged_columns, "s.cells")
+        columns = {names[field.place]: field.column for field in (*self._fields, *self._computed)}
+        own = {name: _exact_cell(f"t.{sql.name(column.name)}", column) for name, column in columns.items()}
+        cells = array_of(
+            f"CASE WHEN {staged[cell.name]} = {UNSENT} THEN {own[cell.name]} ELSE {staged[cell.name]} END"
+            if cell.name in own
+            else "NULL"
+            for cell in copy.staged_columns
+        )
+        keys = " AND ".join(field.equals(_as_text(self._cells[field.place])) for field in self._key)
+        rows = f"{self._table.only_name} t WHERE {partial_rows} AND {keys}"
+        return [f"UPDATE {self.staging} s SET cells = {cells} FROM {rows}", given_up]
 
     def match_target(self, condition: str) -> Iterator[str]:
         """Build the query that looks target rows up among the staged ones, and records the differences.
@@ -197,13 +217,16 @@ class MergeSql:
             return self._as_stored(field) if field in retyped else self._cells[field.place]
 
         row_id, digest = "s.id", self._digest([cell(field) for field in self._fields])
-        gone = "(s.copies = 0)::int" if self._has_staged_key else "greatest(-s.copies, 0)"
+        wanted, gone = "s.copies", "(s.copies = 0)::int"
+        if not self._has_staged_key:  # an early insert adds to the target's rows, and not to the load's
+            wanted = f"CASE WHEN {EARLY_CHANGE} THEN 0 ELSE s.copies END"
+            gone = f"CASE WHEN {EARLY_CHANGE} THEN -s.copies ELSE greatest(-s.copies, 0) END"
         rows = self._staged_rows(f"{within(span)} AND cells IS NOT NULL")
         if not self.has_same_ids:  # an id names its key several times, and a key's SQL can be very long
             key = array_of(map(cell, self._key))
             rows = f"(SELECT s.id, s.copies, {key} AS key, {digest} AS digest FROM {rows} OFFSET 0) s"
             row_id, digest = self._id("s.key"), "s.digest"
-        return f"SELECT {row_id}, {digest}, 0, s.copies, {gone}, ARRAY[s.id], NULL::bytea[] FROM {rows}"
+        return f"SELECT {row_id}, {digest}, 0, {wanted}, {gone}, ARRAY[s.id], NULL::bytea[] FROM {rows}"
 
     def record_target(self, condition: str) -> str:
         """Build the statement that records the target's rows in `seen`."""
@@ -229,11 +252,18 @@ class MergeSql:
         # A tombstone that matches no version in the target has only the key, so it counts for any version.
         gone = "gone + coalesce(sum(gone) FILTER (WHERE had = 0) OVER alike, 0)"
         wanted = f"greatest(wanted, had - ({gone}))" if self._keeps_rows else "wanted"
+        early = "wanted"
+        if self._copy.layout.keeps_rows and not self._has_staged_key:  # `gone` is negative for early inserts
+            kept = f"{'had' if self._keeps_rows else 0} - gone"
+            kept = "(sum(wanted) OVER (PARTITION BY id) = 0)::int" if self._is_keyed else kept
+            early = f"greatest(wanted, CASE WHEN gone < 0 THEN {kept} END)"
         return f"""
-            WITH versions AS (
+            WITH sums AS (
                 SELECT id, digest, sum(had)::bigint AS had, greatest(sum(wanted)::bigint, 0) AS wanted,
                        sum(gone)::bigint AS gone, max(staged) AS staged, max(key) AS key
                 FROM ({lines}) AS lines(id, digest, had, wanted, gone, staged, key) GROUP BY id, digest
+            ), versions AS (
+                SELECT id, digest, had, {early} AS wanted, greatest(gone, 0) AS gone, staged, key FROM sums
             ), found AS (
                 INSERT INTO {self.diff}
                 SELECT id, digest, CASE WHEN is_pair THEN 'change' WHEN had < wanted THEN 'add'

@@ -5,6 +5,9 @@ takes any width, key and character, needs no DDL for a new layout, and can be re
 
 Where a merge keeps the rows that the load lacks, a key that the stream removed stays as a tombstone: a row of
 no copies. Without a key, a negative number of copies says the same.
+
+A copy that keeps rows also stages the changes of rows that no load has brought, since the source may delete
+those first. A value that such an update did not send is `UNSENT`, until the merge takes it from the target.
 """
 
 import struct
@@ -33,6 +36,8 @@ from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy
 # returns the server's expanded form, which has a pointer to each. Here it puts the last cell back.
 EXPANDED = """CASE WHEN cardinality(cells) > 0
     THEN array_append(cells[:cardinality(cells) - 1], cells[cardinality(cells)]) ELSE '{}' END AS cells"""
+UNSENT = f"'\\x{RAW_NOT_SENT.hex()}'::bytea"
+IS_PARTIAL = f"array_position(s.cells, {UNSENT}) IS NOT NULL"
 _ID_BYTES = 64
 _INT32 = struct.Struct(">i").pack
 _ARRAY_HEADER = struct.Struct(">5i")
@@ -105,7 +110,9 @@ def staged_id(copy: TableCopy, array: str) -> str:
     could otherwise get the same id.
     """
     cells = cells_of(copy.staged_columns, array)
-    return id_of(array_of(cells[name] for name in copy.layout.key)) if copy.layout.key else hash_of(array)
+    if copy.layout.key:
+        return id_of(array_of(cells[name] for name in copy.layout.key))
+    return hash_of(array) + " || '\\x00'::bytea" * copy.stages_before_load  # see `EARLY_CHANGE`
 
 
 def former_id(number: int, row_id: str) -> str:
@@ -117,26 +124,33 @@ def rekey(copy: TableCopy, *, was_keyed: bool) -> list[str]:
     """Build the statements that give the staged rows the ids of a new key.
 
     Without a key, several staged rows can stand for one, and those cancel out only as a sum. A deleted one
-    becomes a tombstone, unless another row has its new key.
+    becomes a tombstone, unless another row has its new key. A partial row that lacks its new key is given up.
     """
     table = sql.name(SCHEMA, copy.staging)
     former = former_id(max(len(copy.former_keys) - 1, 0), "id")
     tombstones = f"UPDATE {table} SET id = {former}, cells = NULL WHERE copies = 0 AND cells IS NOT NULL"
+    values = cells_of(copy.staged_columns, "cells")
+    key = array_of(values[name] for name in copy.layout.key)
+    unknown = [f"DELETE FROM {table} WHERE {UNSENT} = ANY({key})"] * copy.has_staged_changes
     if was_keyed and copy.layout.key:
         # A row's new id may be another's old one. None starts with this byte.
         ids = ("'\\x80' || id", staged_id(copy, "cells"))
-        return [tombstones, *(f"UPDATE {table} SET id = {new} WHERE copies > 0" for new in ids)]
-    values = cells_of(copy.staged_columns, "cells")
+        return [tombstones, *unknown, *(f"UPDATE {table} SET id = {new} WHERE copies > 0" for new in ids)]
     cells = array_of(values[cell.name] if cell.name else "NULL" for cell in copy.staged_columns)
     row_id = staged_id(copy, "cells")
-    return [tombstones] * was_keyed + [
-        f"""WITH gone AS (DELETE FROM {table} WHERE cells IS NOT NULL RETURNING copies, {cells} AS cells)
-            INSERT INTO {table} SELECT id, greatest(copies, 0), cells FROM (
+    copies = "(copies > 0)::int" if copy.layout.key else "greatest(copies, 0)"
+    return (
+        [tombstones] * was_keyed
+        + unknown
+        + [
+            f"""WITH gone AS (DELETE FROM {table} WHERE cells IS NOT NULL RETURNING copies, {cells} AS cells)
+            INSERT INTO {table} SELECT id, {copies}, cells FROM (
                 SELECT {row_id} AS id, sum(copies) AS copies, cells,
                        row_number() OVER (PARTITION BY {row_id} ORDER BY sum(copies) DESC) AS rank
                 FROM gone GROUP BY cells HAVING sum(copies) > 0 OR {copy.keeps_rows} AND min(copies) < 0
             ) AS sums WHERE copies > 0 OR rank = 1"""
-    ]
+        ]
+    )
 
 
 @dataclass
@@ -180,9 +194,7 @@ def _literal(values: Sequence[bytes]) -> str:
 
 
 def _plain_literal(values: Iterable[bytes]) -> str:
-    cells = [
-        "NULL" if value is RAW_NULL or value is RAW_NOT_SENT else f'"\\\\x{value.hex()}"' for value in values
-    ]
+    cells = ["NULL" if value is RAW_NULL else f'"\\\\x{value.hex()}"' for value in values]
     return f"'{{{','.join(cells)}}}'::bytea[]"
 
 
@@ -262,6 +274,9 @@ class _StagingStatements:
                 yield self._tombstones(effect.moves)
             for values, cells in self._overlays(effect.updates):
                 yield f"UPDATE {self._table} s SET cells = {cells} FROM {values} WHERE {_HAS_KEY}"
+            changed = [*effect.updates.values(), *(r for r in effect.moves.values() if RAW_NOT_SENT not in r)]
+            if changed and not self._copy.mirrors_source:
+                yield self._upsert([(row, 1) for row in changed], f"{_REPLACING} WHERE s.copies = 0")
             if effect.inserts:
                 yield self._insert([(row, 1) for row in effect.inserts.values()], _REPLACING)
 
@@ -276,6 +291,9 @@ class _StagingStatements:
     def _insert(self, rows: Sequence[tuple[Sequence[bytes], int]], on_conflict: str) -> str:
         if any(RAW_NOT_SENT in row for row, _ in rows):
             raise UnusableValue
+        return self._upsert(rows, on_conflict)
+
+    def _upsert(self, rows: Sequence[tuple[Sequence[bytes], int]], on_conflict: str) -> str:
         values = ", ".join([f"({copies}, {self._cells(row)})" for row, copies in rows])
         return f"""INSERT INTO {self._table} AS s SELECT {staged_id(self._copy, "v.cells")}, v.*
                    FROM (VALUES {values} OFFSET 0) v(copies, cells)

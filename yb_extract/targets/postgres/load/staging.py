@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -13,7 +13,9 @@ from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError, is_about_a_row
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.catalog import TargetTable
-from yb_extract.targets.postgres.load.staged_rows import array_of, cells_of, staged_id
+from yb_extract.targets.postgres.load import paging
+from yb_extract.targets.postgres.load.merge_sql import within
+from yb_extract.targets.postgres.load.staged_rows import UNSENT, array_of, cells_of, staged_id
 from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy, UnmergedLoad
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
@@ -54,6 +56,25 @@ async def begin(transaction: TargetTransaction, copy: TableCopy, name: str) -> N
     copy.staging, copy.merge = name, None
     copy.staged_columns = [ColumnBinding(name) for name in copy.layout.column_names]
     transaction.changed.add(copy.source)
+
+
+async def id_after(connection: Connection, table: str, after: str, rows: int) -> str:
+    """Return the id that lies `rows` rows after the id `after` in a work table, or "" if there are fewer."""
+    found = f"SELECT id FROM {table} WHERE {within((after, ''))} ORDER BY id OFFSET {rows - 1} LIMIT 1"
+    return await connection.value(f"SELECT encode(({found}), 'hex')") or ""
+
+
+async def steps(transaction: TargetTransaction, copy: TableCopy) -> AsyncIterator[str]:
+    """Yield conditions that divide the staged rows `s` into steps, for work that is safe to repeat."""
+    after, table = "", sql.name(SCHEMA, copy.staging)
+    transaction.changed.add(copy.source)
+    while True:
+        await transaction.applier.begin()
+        end = await id_after(transaction.connection, table, after, paging.STEP_ROWS)
+        yield within((after, end), "s.")
+        if not (after := end):
+            return
+        await transaction.before_scan()
 
 
 async def convert(transaction: TargetTransaction, copy: TableCopy, name: str) -> None:
@@ -100,14 +121,16 @@ async def keep_unmerged(connection: Connection, copy: TableCopy) -> None:
 async def _save_unmerged(connection: Connection, load: UnmergedLoad, saved: str) -> None:
     """Copy the staged rows to a table of text columns, or of bytes if the server's encoding lacks a value."""
     staged = sql.name(SCHEMA, load.staging)
-    if not (await _exists(connection, staged) and await connection.query(f"SELECT FROM {staged} LIMIT 1")):
+    rows = f"FROM {staged} WHERE {load.rows}"
+    if not (await _exists(connection, staged) and await connection.query(f"SELECT {rows} LIMIT 1")):
         return
     cells = cells_of([replace(cell, name=cell.applied_name) for cell in load.staged_columns], "cells")
 
     def creation(form: str) -> str:
-        values = [f"{form.format(cell)} AS {sql.name(name)}" for name, cell in cells.items() if name]
+        sent = {name: f"nullif({cell}, {UNSENT})" for name, cell in cells.items() if name}
+        values = [f"{form.format(cell)} AS {sql.name(name)}" for name, cell in sent.items()]
         columns = ", ".join([f"copies AS {_COPIES}", *values])
-        return f"CREATE TABLE IF NOT EXISTS {saved} AS SELECT {columns} FROM {staged}"
+        return f"CREATE TABLE IF NOT EXISTS {saved} AS SELECT {columns} {rows}"
 
     try:
         await connection.query(creation("convert_from({}, 'UTF8')"))

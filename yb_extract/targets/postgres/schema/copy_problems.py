@@ -21,12 +21,12 @@ def problem(copy: TableCopy, table: TargetTable | None, routes: TableMap) -> str
     """Describe the copy's first such problem and its fix, for `info`. Return "" if there is none."""
     if copy.discards.rows and copy.is_written:
         return f"{LACKS_CHANGES}: {copy.discards.rows:,}; {_fix_for_discards(copy)}"
+    if copy.unmerged:
+        return copy.unmerged[0].problem
     if table is None:
         return ""
     if copy.misplaced and table.oid == copy.table_oid:
         return copy.misplaced
-    if copy.unmerged:
-        return copy.unmerged[0].problem
     if copy.columns.problem:
         return copy.columns.problem
     if not copy.is_written or copy.owes_ddl:

@@ -1,0 +1,176 @@
+"""A copy that keeps rows misses none that come and go while it waits for a load, whatever the cause."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.masks import KEYED
+from tests.targets.postgres.test_clearing import ARCHIVE, begin, everything, history, mask
+from tests.targets.postgres.test_ddl_crashes import catch_up_dying_around_each_ddl
+from tests.targets.postgres.test_derived_tables import sync
+from tests.targets.postgres.test_provenance import ALL, HISTORY, SOFT, with_colmap
+
+pytestmark = pytest.mark.usefixtures("mask_key")
+WAITING = f"INITIALLOAD\nNOAUTORELOAD\n{KEYED}\n"
+RETYPE = "ALTER TABLE t ALTER n TYPE bigint"
+
+
+def passing(key):
+    """The life of a row, whose `n` ends as its key plus 100."""
+    return (
+        f"INSERT INTO t VALUES ({key}, 'x', {key})",
+        f"UPDATE t SET n = n + 100 WHERE id = {key}",
+        f"DELETE FROM t WHERE id = {key}",
+    )
+
+
+def load(replicat, **options):
+    replicat.extract.run("reload", "public.t")
+    return replicat.sync(**options)
+
+
+def wait(replicat):
+    """Take the changes to the Replicat, while no load begins."""
+    replicat.extract.catch_up(expect=3)
+    return replicat.catch_up(expect=3)
+
+
+def soft(target):
+    return target.sql("SELECT id, n, gone IS NULL FROM soft ORDER BY id")
+
+
+def archive(target):
+    return target.sql("SELECT id, n FROM archive ORDER BY id")
+
+
+@pytest.mark.parametrize("release", [None, "2024.2"])
+def test_rows_outlast_two_gaps_and_a_new_key_wherever_the_replicat_dies(replicat_between, release):
+    replicat = replicat_between(None, release)
+    source, target = replicat.source, replicat.target
+    begin(replicat, f"{SOFT}\n{ARCHIVE}", f"{WAITING}TABLE public.t;")
+    source.sql(RETYPE, *passing(3), "INSERT INTO t VALUES (4, 'x', 4)")
+    replicat.extract.catch_up(expect=3)
+    source.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, email)", *passing(5))
+    replicat.extract.catch_up(expect=3)
+    source.sql("ALTER TABLE t ALTER n TYPE numeric", *passing(6))
+    replicat.extract.run("reload", "public.t")
+    (catch_up_dying_around_each_ddl if release else sync)(replicat)
+    rows = [(1, 1), (2, 2), (3, 103), (4, 4), (5, 105), (6, 106)]
+    assert archive(target) == rows
+    assert soft(target) == [(key, n, key in (2, 4)) for key, n in rows]
+    replicat.run("compare")
+
+
+def test_a_staged_row_that_vanishes_unseen_or_is_truncated_gets_its_time(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    begin(replicat, SOFT, f"{WAITING}TABLE public.t;")
+    source.sql(RETYPE, "INSERT INTO t VALUES (3, 'x', 3)", "TRUNCATE t", "INSERT INTO t VALUES (4, 'x', 4)")
+    wait(replicat)
+    between = source.value("SELECT now()")
+    source.sql("ALTER TABLE t ALTER id TYPE bigint USING id + 1")
+    replicat.extract.catch_up(expect=3)
+    load(replicat)
+    times = target.sql(f"SELECT id, gone < '{between}' FROM soft ORDER BY id")
+    assert times == [(1, True), (2, True), (3, True), (4, False), (5, None)]
+
+
+def test_a_row_between_two_truncates_of_one_transaction_is_kept(pg_replicat):
+    begin(pg_replicat, SOFT)
+    pg_replicat.source.sql("TRUNCATE t; INSERT INTO t VALUES (3, 'x', 3); TRUNCATE t")
+    pg_replicat.sync()
+    assert soft(pg_replicat.target) == [(1, 1, False), (2, 2, False), (3, 3, False)]
+
+
+@pytest.mark.parametrize("cause", ["mask", "exclusion", "MAP"])
+def test_partial_updates_of_older_rows_are_kept_when_no_change_was_missed(replicat_between, cause):
+    replicat = replicat_between("2025.2")
+    source, target, extract = replicat.source, replicat.target, replicat.extract
+    begin(replicat, ALL, f"{WAITING}TABLE public.t;")
+    clause = {"mask": ", MASK (email = HASH)", "exclusion": ", COLSEXCEPT (email)", "MAP": ""}[cause]
+    extract.configure(f"{WAITING}TABLE public.t{clause};")
+    replicat.configure(maps=ALL if clause else with_colmap(ALL, "USEDEFAULTS, one = 1"))
+    source.sql(*passing(2)[1:])
+    extract.catch_up(expect=3 if clause else 0)
+    load(replicat)
+    email = None if clause else "secret2"
+    assert history(target, "trail_operation, id, email, n")[-2:] == [
+        ("UPDATE", 2, email, 102),
+        ("DELETE", 2, email, 102),
+    ]
+    for table in ("soft", "archive"):
+        assert target.sql(f"SELECT email, n FROM {table} WHERE id = 2") == [(email, 102)]
+    files = b"".join(path.read_bytes() for path in (replicat.home / "dirchk" / "REP1").glob("rows.db*"))
+    assert not (clause and ("secret" in everything(target) or b"secret" in files))
+
+
+def test_after_a_gap_a_copy_takes_what_each_change_tells_and_makes_nothing_up(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    before = with_colmap(HISTORY.replace("public.history", "public.before"), "USEDEFAULTS, was = @BEFORE (n)")
+    begin(replicat, f"{before}\n{ALL}", f"{WAITING}TABLE public.t;")
+    source.sql("INSERT INTO t VALUES (3, 'x', 3)", RETYPE, *passing(2)[1:], "DELETE FROM t WHERE id = 3")
+    wait(replicat)
+    between = source.value("SELECT now()")
+    load(replicat)
+    assert history(target, "trail_operation, id, n")[-2:] == [("UPDATE", 2, 102), ("DELETE", 2, 102)]
+    assert target.sql("SELECT trail_operation, was FROM before WHERE n = 102") == [("DELETE", 102)]
+    assert archive(target) == [(1, 1), (2, 102), (3, 3)]
+    kept = target.sql(f"SELECT id, email, n, gone < '{between}' FROM soft WHERE id > 1 ORDER BY id")
+    assert kept == [(2, "secret2", 102, True), (3, "x", 3, True)]
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+@pytest.mark.parametrize("release", [None, "2024.2"])
+def test_rows_without_a_key_are_neither_lost_nor_doubled(replicat_between, release, truncates):
+    replicat = replicat_between(None, release)
+    source = replicat.source
+    source.sql("CREATE TABLE t (n int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2)")
+    replicat.extract.register(f"{WAITING}TABLE public.t;")
+    replicat.configure(maps=ARCHIVE).sync()
+    source.sql(RETYPE, *["TRUNCATE t", "INSERT INTO t VALUES (2)"] * truncates)
+    source.sql("INSERT INTO t VALUES (1), (3), (3), (4)", "UPDATE t SET n = 5 WHERE n = 2")
+    source.sql("DELETE FROM t WHERE n < 4", "INSERT INTO t VALUES (3)")
+    wait(replicat)
+    load(replicat)
+    kept = [1] * (not truncates) + [1, 3, 3, 3, 4, 5]
+    assert [n for (n,) in replicat.target.sql("SELECT n FROM archive ORDER BY n")] == kept
+
+
+def test_rows_are_kept_while_a_mask_cannot_be_cleared(pg_replicat):
+    replicat, target = pg_replicat, pg_replicat.target
+    target.sql("CREATE TABLE archive (id int PRIMARY KEY, email text NOT NULL, n int)")
+    begin(replicat, ARCHIVE)
+    replicat.source.sql(*passing(3))
+    mask(replicat, "email = 'hidden'")
+    sync(replicat, expect=3)
+    target.sql("ALTER TABLE archive ALTER email DROP NOT NULL")
+    sync(replicat)
+    assert target.sql("TABLE archive ORDER BY id") == [(1, None, 1), (2, "hidden", 2), (3, "hidden", 103)]
+
+
+def test_changes_that_come_while_a_map_does_not_fit_are_discarded_and_not_green(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    begin(replicat, with_colmap(ALL, "USEDEFAULTS, twice = 2 * n"))
+    source.sql("ALTER TABLE t DROP n", "INSERT INTO t VALUES (3, 'x')", "DELETE FROM t WHERE id = 3")
+    sync(replicat, expect=3)
+    said = sync(replicat.configure(maps=ALL), expect=3).output
+    counts = re.findall(r"in public.(\w+) is live, but not right: .* skipped: (\d)", said)
+    assert dict(counts) == {"history": "2", "soft": "2", "archive": "1"}
+    lines = [json.loads(line) for line in replicat.run("discards").stdout.splitlines()]
+    assert [line["op"] for line in lines] == ["insert"] * 3 + ["delete"] * 2
+    assert lines[0]["after"] == {"id": "3", "email": "x"}
+    replicat.run("compare", "--repair", expect=1)
+    sync(replicat)
+
+
+def test_soft_deleted_rows_that_another_map_cannot_take_over_are_saved(pg_replicat):
+    replicat, target = pg_replicat, pg_replicat.target
+    begin(replicat, SOFT, f"{WAITING}TABLE public.t;")
+    replicat.source.sql(RETYPE, *passing(3), "INSERT INTO t VALUES (4, 'x', 4)")
+    wait(replicat)
+    replicat.configure(maps=with_colmap(SOFT, "USEDEFAULTS, twice = 2 * n"))
+    assert "a load was given up" in load(replicat, expect=3).output
+    saved = target.value("SELECT 'yb_extract.' || tablename FROM pg_tables WHERE tablename ~ '_unmerged_'")
+    assert target.sql(f"SELECT id, n FROM {saved}") == [("3", "103")]
+    target.sql(f"DROP TABLE {saved}")
+    replicat.sync()
