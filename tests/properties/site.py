@@ -213,7 +213,8 @@ class Site(ExitStack):
         for _ in range(_MOST_ROUNDS):
             runs = [self.command("start", group, "--until-caught-up") for group in GROUPS]
             stops = "".join(run.stderr + run.stdout for run in runs if run.returncode)
-            if not stops:
+            # A table that only a wildcard has found may wait, if it is named. `compare` must then be red.
+            if not (stops or "YBX-3005" in runs[0].stderr):
                 self.oracle.check_equal("--until-caught-up")
                 self.counts["green catch-up"] += 1
             self.oracle.check_kept()

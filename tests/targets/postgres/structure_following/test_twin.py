@@ -251,6 +251,7 @@ def test_a_column_is_a_childs_own_or_inherited_as_at_the_source(pg_replicat):
     for statements in (
         "ALTER TABLE back NO INHERIT p; ALTER TABLE back INHERIT p",
         "ALTER TABLE p ADD c int; UPDATE late SET c = 4",
+        "ALTER TABLE p DROP c; ALTER TABLE p ADD c text; UPDATE plain SET c = 'x'",
         # The target cannot make only some of a child's columns its own.
         "ALTER TABLE late NO INHERIT p; ALTER TABLE late INHERIT p; ALTER TABLE p DROP b, ADD d int",
     ):

@@ -114,10 +114,12 @@ class SchemaEvolution:
         owners = {
             c.name: c.table for one in above for c in structure.parts(one, Kind.COLUMN) if not c.is_inherited
         }
+        renamed_aside = {column.name for column in table.columns if column.is_inherited}
         for index, addition in enumerate(plan.additions):
             name = addition.column.name
             owner = self.tables.get(owners.get(name) or ("", ""))
-            if name in inherited and owner and all(column.name != name for column in owner.columns):
+            taken = {column.name for column in owner.columns} - renamed_aside if owner else set()
+            if name in inherited and owner and name not in taken:
                 plan.additions[index] = replace(addition, alter_table=owner.alter())
                 plan.owed += [f"{owner.alter()} ALTER {sql.name(name)} DROP DEFAULT"] * addition.has_default
 
