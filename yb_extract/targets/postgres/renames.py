@@ -92,6 +92,7 @@ class TableRenames:
         for child, member in self._transaction.members(table) if table and table.has_children else ():
             if copy.target in member.parents and copy.source not in child.layout.inherits:
                 names = tuple(copy.source if name == old else name for name in child.layout.inherits)
+                child.outdated_parents = child.outdated_parents or child.layout.inherits
                 child.layout = replace(child.layout, inherits=names)
                 self._tables.note(child)
 

@@ -93,6 +93,8 @@ class TableCopy(Struct):
     rows.
     """
     partition_of: tuple[Name, ...] = field(name="partition_of", default=())
+    outdated_parents: tuple[Name, ...] = field(name="outdated_parents", default=())
+    """What the trail's layouts still say that it inherits from, although one of those has been renamed."""
     misplaced: str = field(name="misplaced", default="")
     """Why the table could not be attached, detached or dropped, and the fix."""
     renamed_from: Name | None = field(name="renamed_from", default=None)
@@ -299,6 +301,10 @@ class TableCopy(Struct):
 
     def take_layout(self, layout: Layout) -> None:
         """Switch to a new layout, and update the bindings for its renames."""
+        if self.outdated_parents and layout.inherits == self.outdated_parents:
+            layout = replace(layout, inherits=self.layout.inherits)
+        else:
+            self.outdated_parents = ()
         old, new = self.derivation, layout.derivation or UNDERIVED
         if self.staging and (old.fingerprint, old.problem) != (new.fingerprint, new.problem):
             self.give_up_staging()

@@ -236,6 +236,36 @@ def test_two_partitions_swap_names_and_bounds_amid_their_rows(pg_replicat):
     assert_twins(replicat)
 
 
+def test_a_child_stays_with_its_renamed_parent_when_a_gap_explains_its_row(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        "CREATE TYPE mood AS ENUM ('fine'); CREATE TABLE p (id int PRIMARY KEY, m mood)",
+        "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (p)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure(TWIN).sync()
+    source.sql("ALTER TABLE p RENAME TO q; INSERT INTO q VALUES (1, 'fine')")
+    source.sql("ALTER TYPE mood RENAME VALUE 'fine' TO 'good'", "INSERT INTO child VALUES (2, 'good')")
+    assert "NO INHERIT" not in replicat.sync().output
+    assert_twins(replicat)
+
+
+def test_a_parent_without_partitions_follows_a_type_that_is_replaced_under_its_name(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        "CREATE TYPE mood AS ENUM ('fine'); CREATE TABLE other (id int PRIMARY KEY)",
+        "CREATE TABLE p (id int PRIMARY KEY, m mood) PARTITION BY RANGE (id)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure(TWIN).sync()
+    source.sql(
+        "ALTER TYPE mood RENAME TO old; CREATE TYPE mood AS ENUM ('good');"
+        "ALTER TABLE p ALTER m TYPE mood USING NULL; DROP TYPE old"
+    )
+    replicat.sync()
+    assert_twins(replicat)
+
+
 def test_a_column_is_a_childs_own_or_inherited_as_at_the_source(pg_replicat):
     replicat, source = pg_replicat, pg_replicat.source
     source.sql(

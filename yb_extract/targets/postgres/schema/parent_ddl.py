@@ -12,7 +12,7 @@ from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.renames import TableRenames, is_waiting
 from yb_extract.targets.postgres.schema import attempts, table_definition
-from yb_extract.targets.postgres.schema.parents import ParentTable, ParentTables
+from yb_extract.targets.postgres.schema.parents import Columns, ParentTable, ParentTables
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
@@ -200,30 +200,30 @@ class ParentDdl:
             await self._tables.reread(attempts.with_descendants(transaction, record.target))
 
 
-def _columns(structure: Structure, table: SchemaObject) -> dict[int, tuple[str, str]]:
-    return {c.columns[0]: (c.name, c.definition) for c in structure.parts(table, Kind.COLUMN)}
+def _columns(structure: Structure, table: SchemaObject) -> Columns:
+    return {c.columns[0]: (c.name, c.definition, c.needs) for c in structure.parts(table, Kind.COLUMN)}
 
 
 def _column_changes(
     table: TargetTable,
     record: ParentTable,
-    wanted: dict[int, tuple[str, str]],
+    wanted: Columns,
     definitions: dict[str, str],
     *,
     may_drop: bool,
 ) -> list[str]:
     """Build the DDL for the source's changes since the record. Only a table with no rows loses anything."""
     types = {column.name: column.type_name for column in table.columns}
-    names, is_empty = {name for name, _ in wanted.values()}, table.is_partitioned and not table.has_children
-    lost = {name for number, (name, _) in record.columns.items() if number not in wanted} - names
+    names, is_empty = {name for name, *_ in wanted.values()}, table.is_partitioned and not table.has_children
+    lost = {name for number, (name, *_) in record.columns.items() if number not in wanted} - names
     changes = [f"DROP {sql.name(name)}" for name in sorted(lost & types.keys()) if is_empty and may_drop]
-    for number, (name, type_name) in wanted.items():
-        was, old_type = record.columns.get(number, ("", ""))
+    for number, (name, type_name, _) in wanted.items():
+        was, *_ = earlier = record.columns.get(number, ("", "", ()))
         if name not in types and was in types and was not in names:
             changes.append(f"RENAME {sql.name(was)} TO {sql.name(name)}")
             types[name] = types.pop(was)
         if name not in types and name in definitions and was != name:
             changes.append(f"ADD {sql.name(name)} {definitions[name]}")
-        elif is_empty and (was, old_type) != (name, type_name) and types.get(name, type_name) != type_name:
+        elif is_empty and earlier != wanted[number] and types.get(name, type_name) != type_name:
             changes.append(f"ALTER {sql.name(name)} TYPE {type_name} USING NULL")
     return [f"ALTER TABLE {table.sql_name} {change}" for change in changes]

@@ -13,6 +13,10 @@ from yb_extract.targets.postgres.checkpoint import PARENTS
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 
+Columns = dict[int, tuple[str, str, tuple[str, ...]]]
+"""Each column's name, type and needs, by its number. The needs show a new type under an old name."""
+
+
 class ParentTable(Struct):
     """The stored state of one parent table on the target."""
 
@@ -25,8 +29,8 @@ class ParentTable(Struct):
     id: str = field(name="id", default="")
     """Its id in the structure of `generation`. It is empty if only layouts name the table."""
     generation: int = field(name="generation", default=0)
-    columns: dict[int, tuple[str, str]] = field(name="columns", default_factory=dict)
-    """The name and type of each source column, by number, when the table was last seen to have them."""
+    columns: Columns = field(name="columns", default_factory=dict)
+    """The source's columns when the table was last seen to have them."""
     is_dropped: bool = field(name="is_dropped", default=False)
     """Whether the source has dropped it."""
     owes_drop: bool = field(name="owes_drop", default=False)
