@@ -1,7 +1,8 @@
 """The only reasons for which a run may be red, and what the docs ask of the DBA for each.
 
-Each is something that the script itself has done: it has put rows or a view of its own on the target, or has
-written a table's name, an exclusion, NOAUTORELOAD, or no INITIALLOAD. A migration alone is never one.
+Each is something that the script itself has done: it has put rows, a view or a column of its own on the
+target, or has written a table's name, an exclusion, NOAUTORELOAD, or no INITIALLOAD. A migration alone is
+never one.
 """
 
 import re
@@ -47,6 +48,7 @@ class Dba:
             "a name in the file": lambda: self._correct_names(stops),
             "exclusion": lambda: self._decide_on_waiting_tables(results),
             "own view": lambda: self._drop_views(stops),
+            "own generated column": lambda: self._drop_generated_columns(stops),
             "own rows": lambda: self._give_up_own_rows(stops, results, own_rows),
             "NOAUTORELOAD": lambda: self._reload(results),
         }
@@ -84,6 +86,14 @@ class Dba:
         for view in views:
             self._site.target(f"DROP VIEW public.{view}")
         return bool(views)
+
+    def _drop_generated_columns(self, stops):
+        """A premade table may compute a column of its own from one that is excluded later."""
+        found = re.findall(r"generated expression of column (\w+) of table (.+?) uses it", stops)
+        own = {(column, table) for column, table in found if is_excluded(column)}
+        for column, table in own:
+            self._site.target(f"ALTER TABLE {table} DROP {column}")
+        return bool(own)
 
     def _give_up_own_rows(self, stops, results, way):
         """They show in `compare`, hold up a reload, and can break a later constraint or bound."""

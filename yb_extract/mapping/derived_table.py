@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
 from yb_extract.mapping.expressions.tree import quoted
 from yb_extract.mapping.map_rules import MapRule, Route
@@ -19,6 +20,7 @@ from yb_extract.model.records import Boundary, ChangeOp, damaged_row
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.model.row_codec import (
     MALFORMED_ROW,
+    RAW_NOT_SENT,
     RAW_NULL,
     ROW_PREFIX_BYTES,
     encode_copy_field,
@@ -256,13 +258,23 @@ class DerivedTable:
         mapping, layout, commit = compiled.mapping, self.layout, commit or NO_TRANSACTION
         if not mapping.transforms:
             return [structs.replace(batch, layout=layout, table=self.name)]
-        if batch.op != "update" or not (for_new_keys := compiled.for_new_keys):
+        for_new_keys = compiled.for_new_keys if batch.op == "update" else None
+        if not (for_new_keys or batch.is_partial):
             return mapping.apply(batch, commit, layout)
-        return [
-            rows
-            for part in _split_at_key_changes(batch, mapping.source_key)
-            for rows in (for_new_keys if part.op == "insert" else mapping).apply(part, commit, layout)
-        ]
+        result: list[RowBatch] = []
+        for part in _split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
+            try:
+                result += (for_new_keys if for_new_keys and part.op == "insert" else mapping).apply(
+                    part, commit, layout
+                )
+            except RowIncomplete:
+                if not batch.is_partial:  # if it is, the rest of its row was lost in a gap
+                    raise
+        return result
+
+    @property
+    def filters_by_mask(self) -> bool:
+        return any(c.mapping.filter_reads & self.source.masks.keys() for c in self._compiled.values())
 
     def marker(self, position: Position, commit_micros: int, *, is_load: bool) -> RowBatch:
         """Return the row by which a history records a TRUNCATE, or the start of a load.
@@ -324,8 +336,8 @@ def _split_at_key_changes(updates: RowBatch, key: tuple[str, ...]) -> Iterator[R
             yield updates.part(start, index)
         one, start = updates.part(index, index + 1), index + 1
         yield structs.replace(one, op="delete", rows=[b"D" + message[1:new_start]])
-        yield structs.replace(
-            one, op="insert", rows=[b"I" + message[1:ROW_PREFIX_BYTES] + message[new_start:]]
-        )
+        if RAW_NOT_SENT not in new:  # or else the row is partial, and only the load can bring it
+            insert = b"I" + message[1:ROW_PREFIX_BYTES] + message[new_start:]
+            yield structs.replace(one, op="insert", rows=[insert])
     if start < len(updates.rows):
         yield updates.part(start)

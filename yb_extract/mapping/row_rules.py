@@ -99,9 +99,9 @@ class RowRules:
         return {name for node in nodes for name in node.columns}
 
     def assigning(self, target: str, expression: str) -> Self:
-        """Return the rules with one more entry in their COLMAP, which replaces one for the same column."""
-        others = (each for each in self.assignments if each.target != target)
-        assignments = (*others, Assignment(target, parse_expression(expression)))
+        """Return the rules with one more entry in their COLMAP, in the place of any for the same column."""
+        by_target = {each.target: each for each in self.assignments}
+        assignments = tuple((by_target | {target: Assignment(target, parse_expression(expression))}).values())
         return replace(self, column_map=replace(self.column_map or ColumnMap(), assignments=assignments))
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.mapping.derived_table import DerivedTable, following
-from yb_extract.mapping.errors import RowIncomplete, RowNotMapped
+from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.causes import GapCause
@@ -56,6 +56,8 @@ class MappingStage:
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None
+        self._remasked: set[Name] = set()
+        """The sources whose stored rows may have NULL for a newly masked value, until their load ends."""
         self._skipped = {gap.layout.qualified_name: gap.position for gap in gaps}
         """The position of each table's failed row. No row may stop it again until the load that follows."""
 
@@ -67,12 +69,19 @@ class MappingStage:
             if event.op != "truncate":
                 latest[name := event.layout.qualified_name] = replace(event, position=position)
                 self._loads[name] = Transaction(micros_from_time(event.time))
+                self._note_masks(event)
         gaps: list[TrailItem] = []
         for event in latest.values():
             if event.state != TableState.NOT_CAPTURED:
                 tables = self._compile(event, is_resumed=True)
                 gaps += (self._gap(table, event) for table in tables if table.gap_reason)
         return [*gaps, *self._unmapped(latest)]
+
+    def _note_masks(self, event: TableEvent) -> None:
+        if event.cause is GapCause.COLUMNS_HIDDEN:
+            self._remasked.add(event.layout.qualified_name)
+        elif event.op in ("gap", "load_end"):
+            self._remasked.discard(event.layout.qualified_name)
 
     def _unmapped(self, latest: dict[Name, TableEvent]) -> Iterator[TableEvent]:
         """End the copies that a table's own wildcard made, if a parent's MAP has taken its rows since."""
@@ -108,22 +117,28 @@ class MappingStage:
     def _add_rows(self, batch: RowBatch, tables: dict[Name, DerivedTable], result: list[TrailItem]) -> None:
         commit = self._loads.get(batch.table) if batch.op == "load" else self._commit_of(batch.position)
         for name, table in tables.items():
-            if not (table.problem or batch.is_partial or name in self._skipped):
+            is_blind = batch.table in self._remasked and batch.op in ("update", "delete")
+            is_blind = is_blind and table.keeps_rows and table.filters_by_mask
+            if not (table.problem or batch.is_partial or is_blind or name in self._skipped):
                 result += self._rows(table, batch, commit)
             elif table.keeps_rows and batch.op != "load" and not self._replicat.settings.is_kafka:
-                result += self._rows_before_load(table, batch, commit)
+                result += self._rows_before_load(table, batch, commit, is_blind=is_blind)
 
     def _rows_before_load(
-        self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None
+        self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None, *, is_blind: bool
     ) -> list[RowBatch]:
-        """Map the changes for which only a copy that keeps no rows could rely on its coming load.
+        """Map changes that a copy could leave to its coming load, if it did not keep rows.
 
         Those that the copy cannot take are discarded, so that it does not turn green without them.
         """
         if not (table.derivation.fingerprint and table.route.rule_for(batch.op)):
             return []
-        if table.problem or (table.route.is_history and table.name in self._skipped):
-            cause = table.problem or "it came between a row that the history could not take and a load"
+        cause = table.problem
+        if is_blind:
+            cause = "its filter reads a masked column, whose earlier values are erased"
+        elif table.route.is_history and table.name in self._skipped:
+            cause = "it came between a row that the history could not take and a load"
+        if cause:
             return [replace(batch, table=table.name, refusal=Refusal("discard file", _NOT_READY, cause))]
         return self._rows(table, batch, commit)
 
@@ -136,8 +151,6 @@ class MappingStage:
         except RowNotMapped as error:
             if len(batch.rows) > 1:
                 return [rows for one in batch.single_rows() for rows in self._rows(table, one, commit)]
-            if batch.is_partial and isinstance(error, RowIncomplete):
-                return []  # the rest of the row was lost in a gap
             [change] = batch.changes()
             problem = RowProblem(error.code, error.message, error.fix, replace(change, layout=table.layout))
             span = next((span for span in self._spans if span.has(batch.position)), None)
@@ -179,6 +192,7 @@ class MappingStage:
         earlier, is_gone = self._tables.get(name, {}), bool(event.cause and event.cause.frees_name)
         if event.op == "load_begin":
             self._loads[name] = Transaction(micros_from_time(event.time))
+        self._note_masks(event)
         tables = self._compile(event)
         for table in earlier.values():
             has_left = table.name not in self._tables.get(name, ())

@@ -176,10 +176,12 @@ class WholeRows:
             found = get(key) if table.rows else None
             if not (stored := found and converter.current(found)):
                 self._miss(table, key, is_stored=bool(found))
-                if table.rows and sent_old and sent_new:  # a row that an earlier load left has no claim to it
+                if table.rows and self._keeps_partial_rows and sent_new and RAW_NOT_SENT not in sent_new:
+                    put(converter.key(sent_new), converter.pack(sent_new))
+                elif (
+                    table.rows and sent_old and sent_new
+                ):  # a row that an earlier load left has no claim to it
                     put(converter.key(overlay(sent_old, sent_new)), None)
-                elif table.rows and self._keeps_partial_rows and sent_new and RAW_NOT_SENT not in sent_new:
-                    put(key, converter.pack(sent_new))
                 yield None
                 continue
             old = converter.unpack(stored)

@@ -9,6 +9,7 @@ from tests.support.masks import KEYED
 from tests.targets.postgres.test_clearing import ARCHIVE, begin, everything, history, mask
 from tests.targets.postgres.test_ddl_crashes import catch_up_dying_around_each_ddl
 from tests.targets.postgres.test_derived_tables import sync
+from tests.targets.postgres.test_merges import SMALL_STEPS
 from tests.targets.postgres.test_provenance import ALL, HISTORY, SOFT, with_colmap
 
 pytestmark = pytest.mark.usefixtures("mask_key")
@@ -136,6 +137,25 @@ def test_rows_without_a_key_are_neither_lost_nor_doubled(replicat_between, relea
     assert [n for (n,) in replicat.target.sql("SELECT n FROM archive ORDER BY n")] == kept
 
 
+def test_a_merge_in_steps_that_is_cut_short_doubles_no_row_without_a_key(replicat_between):
+    replicat = replicat_between(None, "2024.2")
+    source, target = replicat.source, replicat.target
+    source.sql("CREATE TABLE t (n int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)")
+    replicat.extract.register(f"{WAITING}TABLE public.t;")
+    replicat.configure(maps=ARCHIVE).sync()
+    target.sql("ALTER TABLE archive ADD CONSTRAINT no_two CHECK (n <> 2)")
+    source.sql(RETYPE, "INSERT INTO t SELECT generate_series(2, 1200)")
+    wait(replicat)
+    replicat.extract.run("reload", "public.t")
+    replicat.extract.catch_up()
+    replicat.launch("--until-caught-up", program=SMALL_STEPS).wait_for_exit(3)
+    assert 1 < target.value("SELECT count(*) FROM archive") < 1200
+    target.sql("ALTER TABLE archive DROP CONSTRAINT no_two")
+    replicat.catch_up(expect=3)
+    assert "a load was given up" in load(replicat, expect=3).output
+    assert target.sql("SELECT count(*), count(DISTINCT n) FROM archive") == [(1200, 1200)]
+
+
 def test_rows_are_kept_while_a_mask_cannot_be_cleared(pg_replicat):
     replicat, target = pg_replicat, pg_replicat.target
     target.sql("CREATE TABLE archive (id int PRIMARY KEY, email text NOT NULL, n int)")
@@ -163,14 +183,94 @@ def test_changes_that_come_while_a_map_does_not_fit_are_discarded_and_not_green(
     sync(replicat)
 
 
-def test_soft_deleted_rows_that_another_map_cannot_take_over_are_saved(pg_replicat):
-    replicat, target = pg_replicat, pg_replicat.target
-    begin(replicat, SOFT, f"{WAITING}TABLE public.t;")
-    replicat.source.sql(RETYPE, *passing(3), "INSERT INTO t VALUES (4, 'x', 4)")
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE t ALTER id TYPE numeric(10, 2)",
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, n)",
+        "ALTER TABLE t DROP email; INSERT INTO t VALUES (4, 4) ON CONFLICT (id) DO UPDATE SET n = 4",
+        "MAP",
+        "MASK",
+    ],
+)
+def test_staged_rows_go_through_a_further_change_like_all_other_kept_rows(pg_replicat, change):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    begin(replicat, maps := f"{SOFT}\n{ARCHIVE}", f"{WAITING}TABLE public.t;")
+    source.sql(RETYPE, passing(2)[1], *passing(3), "INSERT INTO t VALUES (4, 'x', 4)")
     wait(replicat)
-    replicat.configure(maps=with_colmap(SOFT, "USEDEFAULTS, twice = 2 * n"))
-    assert "a load was given up" in load(replicat, expect=3).output
-    saved = target.value("SELECT 'yb_extract.' || tablename FROM pg_tables WHERE tablename ~ '_unmerged_'")
-    assert target.sql(f"SELECT id, n FROM {saved}") == [("3", "103")]
-    target.sql(f"DROP TABLE {saved}")
+    if change == "MAP":
+        replicat.configure(maps=with_colmap(maps, "USEDEFAULTS, twice = 2 * n"))
+    elif change == "MASK":
+        replicat.extract.configure(f"{WAITING}TABLE public.t, MASK (email = HASH);")
+    else:
+        source.sql(change)
+    wait(replicat)
+    source.sql("DELETE FROM t WHERE id = 4")
+    load(replicat)
+    replicat.run("compare")
+    rows = [(1, 1), (2, 102), (3, 103), (4, 4)]
+    assert (archive(target), soft(target)) == (rows, [(key, n, key == 2) for key, n in rows])
+    assert target.value("SELECT email FROM archive WHERE id = 3") == (None if change == "MASK" else "x")
+
+
+def test_a_new_type_doubles_no_staged_row_that_has_no_key(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (n int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)")
+    replicat.extract.register(f"{WAITING}TABLE public.t;")
+    replicat.configure(maps=ARCHIVE).sync()
+    source.sql(RETYPE, "INSERT INTO t VALUES (2)", "ALTER TABLE t ALTER n TYPE numeric(10, 2)")
+    wait(replicat)
+    load(replicat)
+    assert replicat.target.sql("SELECT n FROM archive ORDER BY n") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_the_staged_rows_of_a_dropped_table_are_merged_or_else_saved(pg_replicat, is_refused):
+    replicat, target = pg_replicat, pg_replicat.target
+    begin(replicat, "MAP public.*, TARGET public.*, SOFTDELETE (gone);", f"{WAITING}TABLE public.*;")
+    target.sql(f"ALTER TABLE t ADD CHECK (id < {4 if is_refused else 5})")
+    replicat.source.sql(RETYPE, "INSERT INTO t VALUES (4, 'x', 4)")
+    wait(replicat)
+    replicat.source.sql("DROP TABLE t")
+    said = replicat.sync(expect=3 if is_refused else 0).output
+    table = re.findall(r'given up.*DROP TABLE ("\w+"\."\w+")', said)[0] if is_refused else "t"
+    assert target.sql(f"SELECT id::int, email FROM {table} WHERE id::int > 2") == [(4, "x")]
+
+
+@pytest.mark.parametrize("new_key", [1, 7])
+def test_a_row_that_changes_its_key_keeps_the_big_value_that_was_not_sent(pg_replicat, new_key):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    begin(replicat, ALL, f"{WAITING}TABLE public.t;")
+    source.sql("ALTER TABLE t ALTER email SET STORAGE EXTERNAL", "UPDATE t SET email = repeat('z', 9000)")
     replicat.sync()
+    source.sql(RETYPE, "UPDATE t SET n = 22")
+    wait(replicat)
+    source.sql(f"UPDATE t SET id = {new_key}", "DELETE FROM t")
+    load(replicat)
+    assert target.sql("SELECT id, length(email) FROM archive WHERE n = 22") == [(new_key, 9000)]
+    assert target.sql("SELECT n, length(email), gone IS NULL FROM soft WHERE id = 2") == [(22, 9000, False)]
+
+
+def test_a_history_with_its_default_columns_records_a_change_of_key(pg_replicat):
+    begin(pg_replicat, HISTORY)
+    pg_replicat.source.sql("UPDATE t SET id = 7")
+    pg_replicat.sync()
+    last = history(pg_replicat.target, "trail_operation, id, trail_position LIKE '%+'")[-2:]
+    assert last == [("DELETE", 2, False), ("INSERT", 7, True)]
+
+
+def test_a_history_has_the_whole_half_of_a_partial_change_of_key(pg_replicat):
+    begin(pg_replicat, HISTORY, f"{WAITING}TABLE public.t;")
+    pg_replicat.source.sql(RETYPE, "UPDATE t SET id = 7", "DELETE FROM t")
+    wait(pg_replicat)
+    assert history(pg_replicat.target, "trail_operation, id")[-2:] == [("INSERT", 7), ("DELETE", 7)]
+
+
+def test_a_change_that_a_filter_cannot_judge_after_a_new_mask_is_discarded(pg_replicat):
+    replicat = pg_replicat
+    begin(replicat, HISTORY.replace(";", ", WHERE (email <> 'nobody');"), f"{WAITING}TABLE public.t;")
+    replicat.extract.configure(f"{WAITING}TABLE public.t, MASK (email = HASH);")
+    wait(replicat)
+    replicat.source.sql("DELETE FROM t")
+    wait(replicat)
+    assert "discarded or skipped: 1" in load(replicat, expect=3).output

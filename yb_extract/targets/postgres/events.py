@@ -91,6 +91,8 @@ class TableEvents:
         if event.op == "truncate":
             await self._loads.truncate(copy, event)
             return
+        if copy.outdates_staged_rows(event):
+            await self._loads.merge_early(copy, event.position)
         if event.layout != copy.layout or event.state == TableState.NOT_CAPTURED:
             await tables.bind_before_change(copy, event.layout)
         tables.note(copy)

@@ -123,6 +123,10 @@ class TableCopy(Struct):
     removals: dict[str, dict[int, str]] = field(name="removals", default_factory=dict)
     """The tables of rows that merges removed, each with its column names by the target's column numbers."""
     provenance: Provenance = field(name="provenance", default_factory=Provenance)
+    is_merging_early: bool = field(name="is_merging_early", default=False)
+    """Whether the staged rows are being merged without a whole load. See `Loads.merge_early`."""
+    is_partly_counted: bool = field(name="is_partly_counted", default=False)
+    """Whether a merge has committed some changes without a key. To find them again would count them twice."""
     has_staged_changes: bool = field(name="has_staged_changes", default=False)
     """Whether the staging table may have changes of rows that no load has brought, and so partial rows."""
     once_generated: tuple[str, ...] = field(name="once_generated", default=())
@@ -208,7 +212,7 @@ class TableCopy(Struct):
     @property
     def keeps_rows(self) -> bool:
         """Whether a merge must keep the target's rows that the load lacks."""
-        return self.layout.keeps_rows and not self.is_truncated
+        return (self.layout.keeps_rows or self.is_merging_early) and not self.is_truncated
 
     @property
     def keeps_earlier_rows(self) -> bool:
@@ -273,15 +277,25 @@ class TableCopy(Struct):
         return [other for other in copies if other is not self and has_written_there(other)]
 
     @property
-    def staged_marker(self) -> str:
-        """The SQL for the cell in which SOFTDELETE's time is staged."""
-        return f"cells[{[cell.name for cell in self.staged_columns].index(self.derivation.soft_delete) + 1}]"
-
-    @property
     def staged_key(self) -> list[int]:
         """The indexes of the key's cells in a staged row."""
         places = {cell.name: place for place, cell in enumerate(self.staged_columns)}
         return [places[name] for name in self.layout.key] if self.staged_columns else []
+
+    def outdates_staged_rows(self, event: TableEvent) -> bool:
+        """Tell whether rows that no load brings again may be staged, and would not fit after this event."""
+        if not self.staging or self.mirrors_source or self.is_load_staged:
+            return False
+        old, new, derivation = self.layout, event.layout, event.layout.derivation or UNDERIVED
+        changes = new.changes if new.number != old.number else ()
+        source = (event.made_from or event).layout
+        masks = {name: mask for name, mask in self.provenance.masks.items() if name in source.column_names}
+        return (
+            event.state == TableState.NOT_CAPTURED
+            or any(change.kind in ("drop", "retype", "key") for change in changes)
+            or masks != source.masks
+            or not _is_same_map(self.derivation, derivation)
+        )
 
     def has_taken(self, event: TableEvent) -> bool:
         """Tell whether the event is a layout that was already applied, ahead of its transaction."""
@@ -306,7 +320,7 @@ class TableCopy(Struct):
         else:
             self.outdated_parents = ()
         old, new = self.derivation, layout.derivation or UNDERIVED
-        if self.staging and (old.fingerprint, old.problem) != (new.fingerprint, new.problem):
+        if self.staging and not _is_same_map(old, new):
             self.give_up_staging()
             self.enter(self.condition.after_new_map(self.source))
         if _is_kept_otherwise(old, new):
@@ -383,9 +397,8 @@ class TableCopy(Struct):
     def give_up_staging(self) -> None:
         """Abandon the staging table, and add the rows that may exist nowhere else to `unmerged`."""
         if self.staging and not self.mirrors_source:
-            rows = "true" if self.layout.keeps_rows else f"{self.staged_marker} IS NOT NULL"
-            if not (self.layout.key or self.former_keys or self.is_load_staged):
-                rows = EARLY_CHANGE  # the others are an unfinished load's, which the next one replaces
+            # Without a key, the next load replaces the rows of an unfinished one.
+            rows = "true" if self.layout.key or self.former_keys or self.is_load_staged else EARLY_CHANGE
             cells = [replace(cell, applied_name=cell.name) for cell in self.staged_columns]
             self.unmerged.append(UnmergedLoad(self.staging, cells, rows, self.derivation))
         self.drop_staging()
@@ -393,7 +406,7 @@ class TableCopy(Struct):
     def drop_staging(self) -> None:
         """Forget the staging table, because its rows were merged or truncated."""
         self.staging, self.staged_columns, self.former_keys = "", [], []
-        self.is_staging_unfit = self.has_staged_changes = False
+        self.is_staging_unfit = self.has_staged_changes = self.is_partly_counted = False
 
     def enter(self, condition: TableCondition) -> None:
         """Switch to a new condition, and abandon any load that is under way.
@@ -405,7 +418,7 @@ class TableCopy(Struct):
         self.state, self.reason, self.cause = condition.state, condition.reason, condition.cause
         goes_on = not self.mirrors_source and self.state == TableState.STALE
         is_mixed = self.is_load_staged and not (self.layout.key or self.former_keys)
-        if self.is_staging_unfit or is_mixed or not goes_on:
+        if self.is_staging_unfit or self.is_partly_counted or is_mixed or not goes_on:
             self.give_up_staging()
         self.is_truncated, self.merge = self.is_truncated and goes_on, None
         self.owes_drop &= self.state == TableState.NOT_CAPTURED
@@ -413,6 +426,7 @@ class TableCopy(Struct):
         if self.state != TableState.STALE:  # a load goes by names, and another table may take this one's
             self.source_numbers = {}
         self.is_load_staged = self.drops_indexes = self.is_admitted = self.may_lack_rows = False
+        self.is_merging_early = False
         types = {column.name: column.type_name for column in self.layout.columns}
         for binding in self.bindings:
             if binding.applied_type != types.get(binding.name):  # the value may not even fit any more
@@ -434,6 +448,10 @@ class TableCopy(Struct):
         self.forget_target()
         self.target, self.is_truncated = target, False
         self.enter(self.condition.after_new_map(self.source))
+
+
+def _is_same_map(old: Derivation, new: Derivation) -> bool:
+    return (old.fingerprint, old.problem) == (new.fingerprint, new.problem)
 
 
 def _is_kept_otherwise(old: Derivation, new: Derivation) -> bool:

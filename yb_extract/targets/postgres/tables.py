@@ -166,8 +166,8 @@ class TargetTables:
         for copy in staged:
             if copy.staging and (SCHEMA, copy.staging) not in self.evolution.tables:
                 self.mark_stale(copy, "the table that gathered its load was dropped; it needs a reload")
-        for copy in used:
-            if copy.has_foreign_rows:
+        for copy in self.copies.values():
+            if copy.has_foreign_rows and copy.table_oid:
                 self._applier.own_rows.setdefault(copy.source, RowChecksum())
             if copy.staging and not copy.staged_columns:
                 converted = staging.name_for(self._replicat.name, copy.staging)

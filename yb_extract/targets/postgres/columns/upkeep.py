@@ -137,7 +137,7 @@ class ColumnUpkeep:
         blocking = [user for user in users if _blocks_drop(user, column.name)]
         if own := next((user for user in blocking if not self._may_go(structure, user)), None):
             copy.columns.kept_because = (
-                f"its column {display_name(column.name)} was dropped at the source, and is kept because "
+                f"its column {display_name(column.name)} was dropped or excluded, and is kept because "
                 f"{structure.describe(own)} uses it; change or drop that"
             )
             return False

@@ -98,7 +98,8 @@ class Loads:
         time = event.time.isoformat(" ")
         copy.missed_at = copy.missed_at if copy.is_truncated else time
         if copy.staging and marks_staged:
-            marker, table = copy.staged_marker, sql.name(SCHEMA, copy.staging)
+            place = [cell.name for cell in copy.staged_columns].index(copy.derivation.soft_delete)
+            marker, table = f"cells[{place + 1}]", sql.name(SCHEMA, copy.staging)
             marking = f"UPDATE {table} s SET {marker} = {sql.literal(time)} WHERE {marker} IS NULL"
             async for step in staging.steps(self._transaction, copy):
                 await self._transaction.run([f"{marking} AND copies > 0 AND {step}"])
@@ -150,16 +151,53 @@ class Loads:
         log.info("%s is truncated; rows removed: %d", table.display_name, rows)
         return True
 
+    async def merge_early(self, copy: TableCopy, position: Position) -> None:
+        """Merge what a copy that keeps rows has staged so far, because its table is about to change.
+
+        Those rows then go through the change like all its others. If they cannot be merged, they are saved.
+        """
+        is_due = copy.state == TableState.LOADING
+        copy.enter(stale("it has changed during its load, so it needs another") if is_due else copy.condition)
+        if copy.staging and not (copy.uncleared or copy.remasked_key):
+            copy.is_merging_early = True
+            outcome = await self._try_merge(copy, position)
+            copy.is_merging_early = False
+            if isinstance(outcome, str):
+                log.info("%s has got its staged changes; %s", display_name(*copy.target or ()), outcome)
+                copy.drop_staging()
+                copy.is_truncated, copy.displaced = False, ""
+            elif not isinstance(outcome, MergeHeld):
+                raise Restart(f"the target refused the staged changes of {copy.layout.name}")
+        copy.give_up_staging()
+        copy.merge = None
+        self._tables.note(copy)
+
     async def _merge(self, copy: TableCopy, position: Position) -> YbxError | None:
         """Merge a staged load, or postpone that if it may not run. Return the error for a refused row."""
-        route = self._tables.route(copy)
+        if copy.is_partly_counted:
+            self._tables.mark_stale(copy, "its merge was cut short, and needs another load as it has no key")
+            return None
         await self._applier.begin()
         if spending := self._transaction.take_spent_permits():
             await self._transaction.run(spending)
+        outcome = await self._try_merge(copy, position)
+        if isinstance(outcome, MergeHeld):
+            self._tables.hold_merge(copy, f"{outcome.message}; {outcome.fix}")
+        elif isinstance(outcome, YbxError):
+            return outcome
+        else:
+            self._go_live(copy, f"is {'truncated' if copy.is_truncated else 'loaded'}; {outcome}")
+            self._retry_relatives(self._evolution.tables[self._tables.route(copy).target])
+        return None
+
+    async def _try_merge(self, copy: TableCopy, position: Position) -> str | YbxError:
+        """Return the merge's summary, or else why it is held, or the error for a refused row."""
+        route = self._tables.route(copy)
+        await self._applier.begin()
         self._transaction.forget_prepared()
         table = await self._tables.claim_table(copy, route.target)
         await self._tables.before_shared_ddl(copy)
-        copy.state = TableState.LOADING
+        copy.state = copy.state if copy.is_merging_early else TableState.LOADING
         if copy.source not in self._memory.tried_merges:
             merge.forget_differences(copy)
         is_permitted = self._memory.tried_merges[copy.source] = await self.reloads.is_permitted(copy)
@@ -169,9 +207,9 @@ class Loads:
             await self._applier.begin()
             table = self._evolution.tables[route.target]
             await self._check_computed_columns(copy, table, route)
-            report = await self.reloads.merge(copy, table, route, position, is_permitted=is_permitted)
+            return await self.reloads.merge(copy, table, route, position, is_permitted=is_permitted)
         except MergeHeld as held:
-            self._tables.hold_merge(copy, f"{held.message}; {held.fix}")
+            return held
         except YbxError as error:
             if not (isinstance(error, RowProblem) or is_about_a_row(error)):
                 raise
@@ -179,10 +217,6 @@ class Loads:
             self._memory.refused_merges[copy.source] = message
             fix = "see `yb-extract schema diff NAME`, and fix the target"
             return error if isinstance(error, RowProblem) else YbxError(Code.ROW_REFUSED, message, fix)
-        else:
-            self._go_live(copy, f"is {'truncated' if copy.is_truncated else 'loaded'}; {report}")
-            self._retry_relatives(table)
-        return None
 
     def _retry_relatives(self, table: catalog.TargetTable) -> None:
         """Retry the postponed merges of relatives, which may have waited for this merge's type change."""

@@ -25,7 +25,7 @@ from yb_extract.targets.postgres.load import checksum_checks, merge_sql, paging,
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
 from yb_extract.targets.postgres.load.merge_sql import DifferenceKind, MergeSql, Span, within
 from yb_extract.targets.postgres.load.staged_rows import IS_PARTIAL
-from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.table_state import EARLY_CHANGE, TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
 
@@ -264,6 +264,9 @@ class Merge:
         commits = transaction.dialect.expires_snapshots and sum(progress.found.values()) > MOST_ROWS_AT_ONCE
         if commits:
             log.info("%s has many differences, so they are merged in steps", table.display_name)
+            if copy.has_staged_changes and not copy.layout.key:
+                early = f"SELECT FROM {self._sql.staging} WHERE {EARLY_CHANGE} LIMIT 1"
+                copy.is_partly_counted = bool(await self._connection.query(early))
         for kind in filter(progress.found.get, _KINDS):
             is_paged = kind == "add" or self._sql.can_probe
             async for span in self._spans(self._sql.diff if is_paged else None, commits=commits):

@@ -14,6 +14,7 @@ from yb_extract.targets.postgres.apply.destination import Destination, TargetFie
 from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.load.staged_rows import (
     EXPANDED,
+    ORIGIN,
     UNSENT,
     array_of,
     cells_of,
@@ -150,13 +151,17 @@ class MergeSql:
         columns = {names[field.place]: field.column for field in (*self._fields, *self._computed)}
         own = {name: _exact_cell(f"t.{sql.name(column.name)}", column) for name, column in columns.items()}
         cells = array_of(
-            f"CASE WHEN {staged[cell.name]} = {UNSENT} THEN {own[cell.name]} ELSE {staged[cell.name]} END"
+            f"CASE WHEN {staged[cell.name]} >= {UNSENT} THEN {own[cell.name]} ELSE {staged[cell.name]} END"
             if cell.name in own
             else "NULL"
             for cell in copy.staged_columns
         )
-        keys = " AND ".join(field.equals(_as_text(self._cells[field.place])) for field in self._key)
-        rows = f"{self._table.only_name} t WHERE {partial_rows} AND {keys}"
+        origin = {name: _as_text(f"o.key[{number}]") for number, name in enumerate(copy.layout.key, 1)}
+        keys = " AND ".join(
+            f.equals(origin[names[f.place]]) for f in self._fields if names[f.place] in origin
+        )
+        origins = f"(SELECT s.id, {ORIGIN} AS key FROM {self.staging} s WHERE {partial_rows} OFFSET 0) o"
+        rows = f"{origins}, {self._table.only_name} t WHERE s.id = o.id AND {keys}"
         return [f"UPDATE {self.staging} s SET cells = {cells} FROM {rows}", given_up]
 
     def match_target(self, condition: str) -> Iterator[str]:

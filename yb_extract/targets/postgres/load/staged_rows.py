@@ -7,7 +7,8 @@ Where a merge keeps the rows that the load lacks, a key that the stream removed 
 no copies. Without a key, a negative number of copies says the same.
 
 A copy that keeps rows also stages the changes of rows that no load has brought, since the source may delete
-those first. A value that such an update did not send is `UNSENT`, until the merge takes it from the target.
+those first. In place of each value that such an update did not send, a partial row has `UNSENT` followed by
+the key under which the target has the row. The merge takes the values from there.
 """
 
 import struct
@@ -37,7 +38,10 @@ from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy
 EXPANDED = """CASE WHEN cardinality(cells) > 0
     THEN array_append(cells[:cardinality(cells) - 1], cells[cardinality(cells)]) ELSE '{}' END AS cells"""
 UNSENT = f"'\\x{RAW_NOT_SENT.hex()}'::bytea"
-IS_PARTIAL = f"array_position(s.cells, {UNSENT}) IS NOT NULL"
+"""No text in UTF-8 sorts at or after this."""
+IS_PARTIAL = f"({UNSENT} <= ANY(s.cells)) IS TRUE"
+ORIGIN = f"""(SELECT convert_from(substr(cell, 2), 'UTF8')::bytea[]
+              FROM unnest(s.cells) AS cell WHERE cell >= {UNSENT} LIMIT 1)"""
 _ID_BYTES = 64
 _INT32 = struct.Struct(">i").pack
 _ARRAY_HEADER = struct.Struct(">5i")
@@ -124,14 +128,13 @@ def rekey(copy: TableCopy, *, was_keyed: bool) -> list[str]:
     """Build the statements that give the staged rows the ids of a new key.
 
     Without a key, several staged rows can stand for one, and those cancel out only as a sum. A deleted one
-    becomes a tombstone, unless another row has its new key. A partial row that lacks its new key is given up.
+    becomes a tombstone, unless another row has its new key. A partial row, which names its old key, goes.
     """
     table = sql.name(SCHEMA, copy.staging)
     former = former_id(max(len(copy.former_keys) - 1, 0), "id")
     tombstones = f"UPDATE {table} SET id = {former}, cells = NULL WHERE copies = 0 AND cells IS NOT NULL"
     values = cells_of(copy.staged_columns, "cells")
-    key = array_of(values[name] for name in copy.layout.key)
-    unknown = [f"DELETE FROM {table} WHERE {UNSENT} = ANY({key})"] * copy.has_staged_changes
+    unknown = [f"DELETE FROM {table} s WHERE {IS_PARTIAL}"] * copy.has_staged_changes
     if was_keyed and copy.layout.key:
         # A row's new id may be another's old one. None starts with this byte.
         ids = ("'\\x80' || id", staged_id(copy, "cells"))
@@ -194,8 +197,12 @@ def _literal(values: Sequence[bytes]) -> str:
 
 
 def _plain_literal(values: Iterable[bytes]) -> str:
+    return f"'{_array_text(values)}'::bytea[]"
+
+
+def _array_text(values: Iterable[bytes]) -> str:
     cells = ["NULL" if value is RAW_NULL else f'"\\\\x{value.hex()}"' for value in values]
-    return f"'{{{','.join(cells)}}}'::bytea[]"
+    return f"{{{','.join(cells)}}}"
 
 
 class _StagingStatements:
@@ -263,6 +270,9 @@ class _StagingStatements:
             elif keys:
                 values = ", ".join(f"({_literal(key)})" for key in keys)
                 yield f"DELETE FROM {self._table} s USING (VALUES {values}) v(key) WHERE {_HAS_KEY}"
+            if (effect.moves or effect.updates) and not self._copy.mirrors_source:
+                olds = [(self._stand_in(key, row), 1) for key, row in (effect.moves | effect.updates).items()]
+                yield self._insert(olds, f"{_REPLACING} WHERE s.copies = 0")
             for values, cells in self._overlays(effect.moves):
                 yield f"""
                     WITH moved AS (
@@ -274,11 +284,15 @@ class _StagingStatements:
                 yield self._tombstones(effect.moves)
             for values, cells in self._overlays(effect.updates):
                 yield f"UPDATE {self._table} s SET cells = {cells} FROM {values} WHERE {_HAS_KEY}"
-            changed = [*effect.updates.values(), *(r for r in effect.moves.values() if RAW_NOT_SENT not in r)]
-            if changed and not self._copy.mirrors_source:
-                yield self._upsert([(row, 1) for row in changed], f"{_REPLACING} WHERE s.copies = 0")
             if effect.inserts:
                 yield self._insert([(row, 1) for row in effect.inserts.values()], _REPLACING)
+
+    def _stand_in(self, key: RawKey, row: RawRow) -> RawRow:
+        """Return the row that an update changes if none is staged under its key."""
+        unsent, known = RAW_NOT_SENT + _array_text(key).encode(), dict(zip(self._key, key, strict=True))
+        return [
+            known.get(place, unsent if value is RAW_NOT_SENT else value) for place, value in enumerate(row)
+        ]
 
     def _tombstones(self, keys: Iterable[RawKey]) -> str:
         known = (dict(zip(self._key, key, strict=True)) for key in keys)
@@ -291,9 +305,6 @@ class _StagingStatements:
     def _insert(self, rows: Sequence[tuple[Sequence[bytes], int]], on_conflict: str) -> str:
         if any(RAW_NOT_SENT in row for row, _ in rows):
             raise UnusableValue
-        return self._upsert(rows, on_conflict)
-
-    def _upsert(self, rows: Sequence[tuple[Sequence[bytes], int]], on_conflict: str) -> str:
         values = ", ".join([f"({copies}, {self._cells(row)})" for row, copies in rows])
         return f"""INSERT INTO {self._table} AS s SELECT {staged_id(self._copy, "v.cells")}, v.*
                    FROM (VALUES {values} OFFSET 0) v(copies, cells)

@@ -127,7 +127,7 @@ async def _save_unmerged(connection: Connection, load: UnmergedLoad, saved: str)
     cells = cells_of([replace(cell, name=cell.applied_name) for cell in load.staged_columns], "cells")
 
     def creation(form: str) -> str:
-        sent = {name: f"nullif({cell}, {UNSENT})" for name, cell in cells.items() if name}
+        sent = {name: f"CASE WHEN {cell} < {UNSENT} THEN {cell} END" for name, cell in cells.items() if name}
         values = [f"{form.format(cell)} AS {sql.name(name)}" for name, cell in sent.items()]
         columns = ", ".join([f"copies AS {_COPIES}", *values])
         return f"CREATE TABLE IF NOT EXISTS {saved} AS SELECT {columns} {rows}"

@@ -12,7 +12,6 @@ from yb_extract.postgres import sql
 from yb_extract.targets.postgres.checkpoint import PARENTS
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
-
 Columns = dict[int, tuple[str, str, tuple[str, ...]]]
 """Each column's name, type and needs, by its number. The needs show a new type under an old name."""
 
