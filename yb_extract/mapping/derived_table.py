@@ -14,7 +14,7 @@ from yb_extract.mapping.map_rules import MapRule, Route
 from yb_extract.mapping.row_rules import RowRules, follow_renames
 from yb_extract.mapping.table_mapping import TableMapping
 from yb_extract.model.derived import UNDERIVED, Derivation, Scope, derived_name
-from yb_extract.model.layout import Layout, display_name
+from yb_extract.model.layout import ColumnChange, Layout, display_name
 from yb_extract.model.position import Position
 from yb_extract.model.records import Boundary, ChangeOp, damaged_row
 from yb_extract.model.row_batch import RowBatch
@@ -68,10 +68,14 @@ class DerivedTable:
         self.error: YbxError | None = None
         stored, fingerprint = stored or UNDERIVED, _fingerprint(route, source)
         named = sibling or stored
-        self._renamed = dict(named.renamed)
+        self._renamed, own_names = dict(named.renamed), named.own_names
         if fingerprint != named.fingerprint:  # an edited MAP means the columns that have its names now
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
-        derivation = structs.replace(stored, renamed=tuple(self._renamed.items()), problem="")
+            assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
+            own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
+        derivation = structs.replace(
+            stored, renamed=tuple(self._renamed.items()), own_names=own_names, problem=""
+        )
         try:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
             output = self._output()
@@ -141,6 +145,13 @@ class DerivedTable:
             for rule, compiled in self._compiled.items():
                 if not later._compiled[rule].mapping.reads_as(compiled.mapping):
                     later.gap_reason = "a column that its MAP reads has changed, so it needs a load"
+            if self._substitute_key not in ((), later._substitute_key):
+                later.gap_reason = "its KEYCOLS are no longer unique, so it needs a load"
+        gained = {change.column for change in source.changes if change.kind == "add"}
+        if not gained and any(change.kind == "add" for change in changes):
+            later.gap_reason = "its MAP now lets another column through, so it needs a load"
+        if later.derivation.scope:
+            changes = later._with_shared_columns(self.layout, changes)
         if later.derivation.may_share:
             # The column's default would also fill the other sources' rows, and a history's past.
             if any(change.old_rows is not None for change in changes) and not self.route.is_history:
@@ -149,6 +160,38 @@ class DerivedTable:
         numbered = structs.replace(later.derivation, number=self.derivation.number + 1)
         later._describe(structs.replace(later.layout, changes=changes), numbered)
         return later
+
+    @property
+    def _substitute_key(self) -> tuple[int | None, ...]:
+        """The numbers of the columns by which KEYCOLS find a row, unless those include the source's key."""
+        key = set(self.mapping.source_key)
+        if self.source.key and key.issuperset(self.source.key):
+            return ()
+        return tuple(column.attnum for column in self.source.columns if column.name in key)
+
+    def _with_shared_columns(
+        self, before: Layout, changes: tuple[ColumnChange, ...]
+    ) -> tuple[ColumnChange, ...]:
+        """Let a column that is dropped and added again keep its target column, which other tables write too.
+
+        Such an `add` has its own name in `was`.
+        """
+        lost = {change.column for change in changes if change.kind == "drop"}
+        dropped = {
+            *self.derivation.dropped,
+            *((c.name, c.type_name) for c in before.columns if c.name in lost),
+        }
+        added = {change.column for change in changes if change.kind == "add"}
+        back = {c.name for c in self.layout.columns if c.name in added and (c.name, c.type_name) in dropped}
+        self.derivation = structs.replace(self.derivation, dropped=tuple(sorted(dropped)))
+        if back:
+            self.gap_reason = "a column was dropped and added again, so it needs a load"
+        return tuple(
+            structs.replace(change, was=change.column)
+            if change.kind == "add" and change.column in back
+            else change
+            for change in changes
+        )
 
     def _inputs(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
         reads: dict[str, set[str]] = {}
@@ -263,6 +306,9 @@ class DerivedTable:
             return mapping.apply(batch, commit, layout)
         result: list[RowBatch] = []
         for part in _split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
+            is_bare = batch.is_partial and part.op == "delete" and self.route.is_history
+            if is_bare and mapping.filter_reads.issubset(mapping.source_key):
+                part = _with_nulls(part)
             try:
                 result += (for_new_keys if for_new_keys and part.op == "insert" else mapping).apply(
                     part, commit, layout
@@ -299,7 +345,8 @@ def following(route: Route, derivation: Derivation, source: Layout) -> Derivatio
     renamed: dict[str, str] = {}
     for rule in route.rules:
         renamed |= follow_renames(rule.rows, dict(derivation.renamed), source, rule.key_columns)
-    return structs.replace(derivation, renamed=tuple(renamed.items()))
+    followed = tuple(pair for pair in renamed.items() if pair[0] not in derivation.own_names)
+    return structs.replace(derivation, renamed=followed)
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:
@@ -319,6 +366,14 @@ def _fingerprint(route: Route, source: Layout) -> str:
     rules = [(str(r.rows), r.key_columns, sorted(r.ignored), r.converts, r.soft_delete) for r in route.rules]
     tokens = source.tokens if "@TOKEN" in repr(rules) else ()
     return hashlib.sha256(repr((rules, tokens)).encode()).hexdigest()[:32]
+
+
+def _with_nulls(delete: RowBatch) -> RowBatch:
+    """Return a partial delete with NULL for each value that it lacks."""
+    [message] = delete.rows
+    old = split_message(message, len(delete.column_names))[0] or []
+    values = encode_values(RAW_NULL if value is RAW_NOT_SENT else value for value in old)
+    return structs.replace(delete, rows=[message[:ROW_PREFIX_BYTES] + b"O" + len(old).to_bytes(2) + values])
 
 
 def _split_at_key_changes(updates: RowBatch, key: tuple[str, ...]) -> Iterator[RowBatch]:

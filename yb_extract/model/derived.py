@@ -54,6 +54,10 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     """The position of the last source layout that was followed. A target may commit one ahead of its own."""
     renamed: tuple[tuple[str, str], ...] = field(name="renamed", default=())
     """The MAP's name and the present name of each column that the source has renamed."""
+    own_names: tuple[str, ...] = field(name="own_names", default=())
+    """The names that the MAP assigns, and that were no source column's when it was written."""
+    dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())
+    """The name and type of each column that a table with a `scope` has lost."""
     problem: str = field(name="problem", default="")
     """Why the MAP does not fit the table. The layout then has no columns, and the table is held."""
     is_history: bool = field(name="is_history", default=False)

@@ -1,6 +1,7 @@
 """Remembers a row that the target refused, and searches the trail for a gap that explains it."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -71,20 +72,27 @@ class FailedRow:
     gaps: list[TableEvent]
     """Gaps from later in the trail, each moved to the position of the row that it explains."""
 
+    def knows(self, gap: TableEvent) -> bool:
+        """Tell whether the gap has been tried. Each copy of a table may need one for the same row."""
+        place = gap.position, gap.layout.qualified_name
+        return any((known.position, known.layout.qualified_name) == place for known in self.gaps)
+
     def with_gaps(self, items: list[TrailItem], *, is_first: bool) -> list[TrailItem]:
         """Return the items with each gap inserted before the row that it explains.
 
         If these are the session's first items, the gaps also go at the very start, so that their tables get
         none of the transaction's rows.
         """
-        by_position = {gap.position: gap for gap in self.gaps}
+        by_position: defaultdict[Position, list[TrailItem]] = defaultdict(list)
+        for gap in self.gaps:
+            by_position[gap.position].append(gap)
         if not by_position or items[0].position > max(by_position):
             return items
         result: list[TrailItem] = [*self.gaps] if is_first else []
         for item in items:
             has_gap_inside = any(item.position < at <= last_position(item) for at in by_position)
             for part in item.single_rows() if has_gap_inside and isinstance(item, RowBatch) else [item]:
-                result += [by_position[part.position], part] if part.position in by_position else [part]
+                result += [*by_position.get(part.position, ()), part]
         return result
 
 

@@ -139,7 +139,7 @@ class ReplicatProcess:
             awaits_restart &= not self._memory.look_ahead.has_met_stopped_extract
         with self._searching():
             gap = await find_later_gap(self._replicat.trail, problem, awaits_restart=awaits_restart)
-        if gap is None or any(known.position == gap.position for known in failed.gaps):
+        if gap is None or failed.knows(gap):
             self._stopped_by = problem.position
             raise problem
         log.warning("%s; the trail explains it further on: %s", problem.message, gap.reason)

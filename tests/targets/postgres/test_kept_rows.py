@@ -113,7 +113,11 @@ def test_after_a_gap_a_copy_takes_what_each_change_tells_and_makes_nothing_up(pg
     wait(replicat)
     between = source.value("SELECT now()")
     load(replicat)
-    assert history(target, "trail_operation, id, n")[-2:] == [("UPDATE", 2, 102), ("DELETE", 2, 102)]
+    assert history(target, "trail_operation, id, n")[-3:] == [
+        ("UPDATE", 2, 102),
+        ("DELETE", 2, 102),
+        ("DELETE", 3, None),
+    ]
     assert target.sql("SELECT trail_operation, was FROM before WHERE n = 102") == [("DELETE", 102)]
     assert archive(target) == [(1, 1), (2, 102), (3, 3)]
     kept = target.sql(f"SELECT id, email, n, gone < '{between}' FROM soft WHERE id > 1 ORDER BY id")
@@ -154,6 +158,43 @@ def test_a_merge_in_steps_that_is_cut_short_doubles_no_row_without_a_key(replica
     replicat.catch_up(expect=3)
     assert "a load was given up" in load(replicat, expect=3).output
     assert target.sql("SELECT count(*), count(DISTINCT n) FROM archive") == [(1200, 1200)]
+
+
+@pytest.mark.parametrize(("maps", "has_key"), [(SOFT, True), (ARCHIVE, True), (ARCHIVE, False)])
+def test_a_new_serial_column_that_tells_rows_apart_doubles_none(pg_replicat, maps, has_key):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    source.sql(f"CREATE TABLE t (id int {'PRIMARY KEY' * has_key}); ALTER TABLE t REPLICA IDENTITY FULL")
+    source.sql("INSERT INTO t VALUES (7)")
+    replicat.extract.register("INITIALLOAD\nTABLE public.t;")
+    replicat.configure(maps=maps).sync()
+    source.sql("ALTER TABLE t ADD k serial" + ", DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (k)" * has_key)
+    [deletion] = set(re.findall("DELETE FROM .*? WHERE true", replicat.sync(expect=3).output))
+    table = "soft" if maps == SOFT else "archive"
+    assert target.sql(f"SELECT id FROM {table}") == [(7,)]
+    target.sql(deletion)
+    replicat.sync()
+    assert target.sql(f"SELECT id, k FROM {table}") == [(7, 1)]
+
+
+def test_a_gap_explains_a_row_that_two_copies_refuse(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TYPE mood AS ENUM ('a'); CREATE TABLE t (id int PRIMARY KEY, m mood, n int)")
+    replicat.extract.register("INITIALLOAD\nTABLE public.t;")
+    replicat.configure(maps=f"{SOFT}\n{ARCHIVE}").sync()
+    source.sql("ALTER TYPE mood RENAME VALUE 'a' TO 'b'", "INSERT INTO t VALUES (1, 'b', 1)", "DELETE FROM t")
+    replicat.sync()
+    assert (soft(replicat.target), archive(replicat.target)) == ([(1, 1, False)], [(1, 1)])
+
+
+def test_staged_rows_follow_a_rename_before_the_first_load(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int); INSERT INTO t VALUES (1, 'x', 1)")
+    replicat.extract.register("NOAUTORELOAD\nIGNOREDELETES\nTABLE public.*;")
+    source.sql(*passing(3), "ALTER TABLE t RENAME TO u")
+    replicat.extract.catch_up()
+    replicat.extract.run("reload", "public.u")
+    replicat.sync()
+    assert replicat.target.sql("SELECT id, n FROM u ORDER BY id") == [(1, 1), (3, 103)]
 
 
 def test_rows_are_kept_while_a_mask_cannot_be_cleared(pg_replicat):
@@ -259,11 +300,12 @@ def test_a_history_with_its_default_columns_records_a_change_of_key(pg_replicat)
     assert last == [("DELETE", 2, False), ("INSERT", 7, True)]
 
 
-def test_a_history_has_the_whole_half_of_a_partial_change_of_key(pg_replicat):
+def test_a_history_has_what_is_known_of_a_partial_change_of_key(pg_replicat):
     begin(pg_replicat, HISTORY, f"{WAITING}TABLE public.t;")
     pg_replicat.source.sql(RETYPE, "UPDATE t SET id = 7", "DELETE FROM t")
     wait(pg_replicat)
-    assert history(pg_replicat.target, "trail_operation, id")[-2:] == [("INSERT", 7), ("DELETE", 7)]
+    last = history(pg_replicat.target, "trail_operation, id, n")[-3:]
+    assert last == [("DELETE", 2, None), ("INSERT", 7, 2), ("DELETE", 7, 2)]
 
 
 def test_a_change_that_a_filter_cannot_judge_after_a_new_mask_is_discarded(pg_replicat):

@@ -70,12 +70,26 @@ class DefinitionWriter:
         return replace(table, layout=replace(table.layout, keeps_rows=keeps_rows))
 
 
+def _with_unknown_old_rows(layout: Layout) -> Layout:
+    """Mark the new columns that a rewrite has filled, after which the catalog has no value for old rows."""
+    filled = {column.name for column in layout.columns if column.default or column.not_null}
+    changes = (
+        replace(c, old_rows_unknown=True)
+        if (c.kind, c.old_rows) == ("add", None) and c.column in filled
+        else c
+        for c in layout.changes
+    )
+    return replace(layout, changes=tuple(changes))
+
+
 def successor(
     known: Table, narrowed: Layout, lists: projection.ColumnLists | None, ahead: CatalogTable | None
 ) -> Layout:
     layout = layouts.successor(known.layout, narrowed, ahead)
     if layout.number == known.layout.number:
         return layout
+    if ahead and layouts.may_be_rewritten(known.fingerprint, ahead):
+        layout = _with_unknown_old_rows(layout)
     captured = {column.attnum for column in layout.columns}
     lost = [column.name for column in known.layout.columns if column.attnum not in captured]
     return projection.with_exclusions(lists.with_masked_old_rows(layout) if lists else layout, lost, lists)

@@ -61,9 +61,9 @@ class TableRenames:
         return records
 
     def can_follow(self, gap: TableEvent) -> bool:
-        """Tell whether the table of a rename's first record has a target table and a new mapped name."""
+        """Tell whether the table of a rename's first record has rows on the target and a new mapped name."""
         copy = self._tables.copies.get(gap.layout.qualified_name)
-        has_table = copy and copy.table_oid and copy.state != TableState.NOT_CAPTURED
+        has_table = copy and (copy.table_oid or copy.staging) and copy.state != TableState.NOT_CAPTURED
         return bool(has_table and gap.renamed_to and self._routes.route(gap.renamed_to, gap.partition_of))
 
     def move_copies(self, gaps: list[TableEvent], layouts: dict[Name | None, TableEvent]) -> None:

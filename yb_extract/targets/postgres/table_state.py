@@ -34,6 +34,8 @@ class ColumnBinding(Struct):
     """The source's name and type when DDL last ran for the column, or when the column was added."""
     is_added: bool = field(name="is_added", default=False)
     old_rows: str | None = field(name="old_rows", default=None)
+    is_unfilled: bool = field(name="is_unfilled", default=False)
+    """Whether the column was added with values that only a load can bring, and that has yet to end."""
     awaits_domain: bool = field(name="awaits_domain", default=False)
     """Whether the column has its domain's base type until it is loaded, as the domain does not take NULL."""
     collation: str | None = field(name="collation", default=None)
@@ -331,6 +333,9 @@ class TableCopy(Struct):
             _rebind(load.staged_columns, layout)
         if layout.number != self.layout.number and self.table_oid:
             _rebind(self.bindings, self._without_repeats(layout))
+            shared = {change.was for change in layout.changes if change.kind == "add" and change.was}
+            self.bindings = [b for b in self.bindings if b.name or b.applied_name not in shared]
+            self.kept = {attnum: name for attnum, name in self.kept.items() if name not in shared}
         if layout.number != self.layout.number and self.staging:
             _rebind(self.staged_columns, layout)
         self._follow_numbers(layout, attnums)
@@ -429,6 +434,7 @@ class TableCopy(Struct):
         self.is_merging_early = False
         types = {column.name: column.type_name for column in self.layout.columns}
         for binding in self.bindings:
+            binding.is_unfilled &= self.state != TableState.LIVE
             if binding.applied_type != types.get(binding.name):  # the value may not even fit any more
                 binding.old_rows = None
 
@@ -479,7 +485,11 @@ def _rebind(bindings: list[ColumnBinding], layout: Layout) -> None:
     types = {column.name: column.type_name for column in layout.columns}
     bindings += [
         ColumnBinding(
-            change.column, applied_type=types[change.column], is_added=True, old_rows=change.old_rows
+            change.column,
+            applied_type=types[change.column],
+            is_added=True,
+            old_rows=change.old_rows,
+            is_unfilled=change.old_rows_unknown,
         )
         for change in layout.changes
         if change.kind == "add"

@@ -25,6 +25,9 @@ class KeyedStatements(TableStatements):
             yield from self._apply_in_load(effect)
             return
         yield from self._free_keys(effect.absent)
+        if effect.moves:  # a row whose key only changes its spelling is not in its own way
+            arrived = [tuple(row[field.place] for field in self._key) for row in effect.moves.values()]
+            yield from self._free_keys(arrived, self._has_same_text)
         yield from self._sum_keys([*effect.deletes, *effect.moves], -1)
         if self._destination.reusable and effect.inserts:
             yield from self._write(replace(effect, inserts={}))
@@ -62,10 +65,11 @@ class KeyedStatements(TableStatements):
                 yield self._require_absent(effect.inserts)
             yield self._insert(effect.inserts.values())
 
-    def _free_keys(self, keys: Collection[RawKey]) -> Iterator[ApplyStatement]:
+    def _free_keys(self, keys: Collection[RawKey], only: str = "true") -> Iterator[ApplyStatement]:
         """Remove the rows that were kept after their delete, since their keys are in use again."""
-        if not (keys and (reusable := self._destination.reusable)):
+        if not (keys and self._destination.reusable):
             return
+        reusable = f"{self._destination.reusable} AND {only}"
         yield from self._sum_found(keys, -1, only=reusable)
         text = (
             f"DELETE FROM {self._table.only_name} t USING {VALUES} WHERE {self._match(keys)} AND {reusable}"
@@ -235,5 +239,8 @@ class KeyedStatements(TableStatements):
         In a load the key's text must match too, since a key that only compares equal belongs to another
         source row.
         """
-        is_same = same_text({f"v.k{number}": field for number, field in enumerate(self._key)})
-        return self._match(keys) + f" AND {is_same}" * (self._mode == CollisionMode.LOADING)
+        return self._match(keys) + f" AND {self._has_same_text}" * (self._mode == CollisionMode.LOADING)
+
+    @property
+    def _has_same_text(self) -> str:
+        return same_text({f"v.k{number}": field for number, field in enumerate(self._key)})

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.map_rules import Route
+from yb_extract.model.layout import display_name
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
@@ -87,6 +88,7 @@ class Reloads:
         Differences that were found before an interruption are found again, as the table may have changed.
         """
         transaction = self._transaction
+        await self._require_matching_rows(copy, table)
         if not merge.is_finding_differences(copy):
             await merge.prepare(transaction, copy)
         if copy.owes_ddl:
@@ -110,6 +112,21 @@ class Reloads:
             for other in list(transaction.copies.values()) if self._evolution.obstacles.is_used else ():
                 await self._evolution.obstacles.put_back(other, is_merged=other is copy)
         return job.report()
+
+    async def _require_matching_rows(self, copy: TableCopy, table: TargetTable) -> None:
+        """Raise `MergeHeld` if a copy that keeps rows lacks the values by which the load would find them."""
+        key, rows = copy.layout.key or copy.layout.column_names, copy.part_of(table)
+        unfilled = [binding.name for binding in copy.bindings if binding.is_unfilled and binding.name in key]
+        if not (unfilled and copy.keeps_earlier_rows):
+            return
+        if await catalog.has_rows(self._server.connection, rows):
+            raise MergeHeld(
+                f"{table.display_name} keeps rows from before {display_name(unfilled[0])} was added, which "
+                "now tells rows apart, so the load would double them",
+                "copy what you need of those rows elsewhere, run "
+                f"DELETE FROM {table.only_name} WHERE {rows.scope}, and start the Replicat again",
+            )
+        self._own_rows[copy.source] = RowChecksum()
 
     async def _judge(
         self, copy: TableCopy, destination: Destination, job: Merge, *, is_permitted: bool

@@ -63,6 +63,7 @@ def settle(copy: TableCopy, table: TargetTable, old_types: dict[int, str], added
     for binding in copy.bindings:
         if old := earlier.get(binding.name):
             binding.awaits_domain, binding.collation = old.awaits_domain, old.collation
+            binding.is_unfilled = old.is_unfilled
     copy.applied_key = tuple(bound[name].attnum for name in copy.layout.key)
     copy.once_generated = tuple(name for name in copy.once_generated if name not in bound)
     copy.owes_ddl = bool(old_types)

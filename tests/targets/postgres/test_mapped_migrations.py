@@ -1,0 +1,77 @@
+"""A derived copy stays right through migrations that touch what its MAP names, or what it shares."""
+
+import pytest
+
+from tests.support.replicat import LOADED
+from tests.targets.postgres.test_derived_tables import sync
+
+MAP = "MAP public.t, TARGET public.copy"
+TABLE = "CREATE TABLE {} (id int PRIMARY KEY, n int NOT NULL); INSERT INTO {} VALUES (1, 1), (2, 2)"
+PLAIN = TABLE.format("t", "t")
+PARTITIONED = """CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY LIST (id);
+    CREATE TABLE a PARTITION OF t FOR VALUES IN (1); CREATE TABLE b PARTITION OF t DEFAULT;
+    INSERT INTO t VALUES (1, 1), (2, 2)"""
+SHARED = "\n".join(
+    f"MAP public.{name}, TARGET public.copy, COLMAP (USEDEFAULTS, origin = '{name}'), KEYCOLS (origin, id);"
+    for name in "tu"
+)
+TOTAL = f"{MAP}, COLMAP (USEDEFAULTS, total = id * 2);"
+AGAIN = "ALTER TABLE t ADD n int; UPDATE t SET n = 8 WHERE id = 1"
+CASES = {
+    "a column passes through an assigned name": (
+        (PLAIN, TOTAL),
+        [
+            "ALTER TABLE t RENAME n TO total",
+            "ALTER TABLE t RENAME total TO n; UPDATE t SET n = 9 WHERE id = 1",
+        ],
+        {"id, n, total": [(1, 9, 2), (2, 2, 4)]},
+    ),
+    "a new column leaves an assigned name": (
+        (PLAIN, TOTAL),
+        ["ALTER TABLE t ADD total int; UPDATE t SET total = 8", "ALTER TABLE t RENAME total TO paid"],
+        {"paid, total": [(8, 2), (8, 4)]},
+    ),
+    "the index behind KEYCOLS goes": (
+        (f"{PLAIN}; ALTER TABLE t ADD UNIQUE (n)", f"IGNOREDELETES\n{MAP}, KEYCOLS (n);"),
+        ["ALTER TABLE t DROP CONSTRAINT t_n_key; INSERT INTO t VALUES (3, 1)"],
+        {"id, n": [(1, 1), (2, 2), (3, 1)]},
+    ),
+    "a row moves to a kept row's key": (
+        (PLAIN, f"IGNOREDELETES\n{MAP};"),
+        ["DELETE FROM t WHERE id = 1; UPDATE t SET id = 1"],
+        {"id, n": [(1, 2)]},
+    ),
+    "a key only changes its spelling": (
+        (PLAIN.replace("id int", "id numeric"), f"IGNOREDELETES\n{MAP};"),
+        ["UPDATE t SET id = 1.0 WHERE id = 1"],
+        {"id::text, n": [("1.0", 1), ("2", 2)]},
+    ),
+    "partitions get a column again": (
+        (PARTITIONED, f"{MAP}, WHERE (id > 0);"),
+        [f"ALTER TABLE t DROP n; {AGAIN}"],
+        {"id, n": [(1, 8), (2, None)]},
+    ),
+    "one of two sources gets a column again": (
+        (f"{PLAIN}; {TABLE.format('u', 'u')}", SHARED),
+        ["ALTER TABLE t DROP n", AGAIN],
+        {"origin, id, n": [("t", 1, 8), ("t", 2, None), ("u", 1, 1), ("u", 2, 2)]},
+    ),
+    "a history's table stops sending old rows": (
+        (f"{PLAIN}; ALTER TABLE t REPLICA IDENTITY FULL", f"{MAP}, INSERTALLRECORDS;"),
+        ["ALTER TABLE t REPLICA IDENTITY DEFAULT; DELETE FROM t WHERE id = 1"],
+        {"count(*), count(*) FILTER (WHERE trail_operation = 'DELETE' AND id = 1)": [(6, 1)]},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_migration_leaves_the_copy_right(pg_replicat, case):
+    (tables, maps), steps, expected = CASES[case]
+    pg_replicat.source.sql(tables)
+    pg_replicat.extract.register(LOADED)
+    sync(pg_replicat.configure(maps=maps))
+    for step in steps:
+        pg_replicat.source.sql(step)
+        sync(pg_replicat)
+    assert {c: pg_replicat.target.sql(f"SELECT {c} FROM copy ORDER BY 1, 2") for c in expected} == expected
+    pg_replicat.run("compare")
