@@ -1,7 +1,6 @@
 """Compiles a derived table for one layout of its source: its own layout, and its rows from the source's."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -11,21 +10,19 @@ from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
 from yb_extract.mapping.expressions.tree import quoted
 from yb_extract.mapping.map_rules import MapRule, Route
+from yb_extract.mapping.reshaped_changes import split_at_key_changes, with_nulls
 from yb_extract.mapping.row_rules import RowRules, follow_renames
 from yb_extract.mapping.table_mapping import TableMapping
 from yb_extract.model.derived import UNDERIVED, Derivation, Scope, derived_name
 from yb_extract.model.layout import ColumnChange, Layout, display_name
 from yb_extract.model.position import Position
-from yb_extract.model.records import Boundary, ChangeOp, damaged_row
+from yb_extract.model.records import Boundary, ChangeOp
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.model.row_codec import (
-    MALFORMED_ROW,
-    RAW_NOT_SENT,
     RAW_NULL,
     ROW_PREFIX_BYTES,
     encode_copy_field,
     encode_values,
-    split_message,
 )
 
 PARTITION_COLUMN = "source_partition"
@@ -305,10 +302,10 @@ class DerivedTable:
         if not (for_new_keys or batch.is_partial):
             return mapping.apply(batch, commit, layout)
         result: list[RowBatch] = []
-        for part in _split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
+        for part in split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
             is_bare = batch.is_partial and part.op == "delete" and self.route.is_history
             if is_bare and mapping.filter_reads.issubset(mapping.source_key):
-                part = _with_nulls(part)
+                part = with_nulls(part)
             try:
                 result += (for_new_keys if for_new_keys and part.op == "insert" else mapping).apply(
                     part, commit, layout
@@ -350,7 +347,7 @@ def following(route: Route, derivation: Derivation, source: Layout) -> Derivatio
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:
-    if now.problem or (now.fingerprint, now.problem) == (stored.fingerprint, stored.problem):
+    if now.problem or stored.is_same_map(now):
         return now.problem
     what = "fits it now" if stored.problem else "changed" if stored.number else "is new"
     return f"its MAP to {display_name(*route.target)} {what}, so it needs a load"
@@ -366,33 +363,3 @@ def _fingerprint(route: Route, source: Layout) -> str:
     rules = [(str(r.rows), r.key_columns, sorted(r.ignored), r.converts, r.soft_delete) for r in route.rules]
     tokens = source.tokens if "@TOKEN" in repr(rules) else ()
     return hashlib.sha256(repr((rules, tokens)).encode()).hexdigest()[:32]
-
-
-def _with_nulls(delete: RowBatch) -> RowBatch:
-    """Return a partial delete with NULL for each value that it lacks."""
-    [message] = delete.rows
-    old = split_message(message, len(delete.column_names))[0] or []
-    values = encode_values(RAW_NULL if value is RAW_NOT_SENT else value for value in old)
-    return structs.replace(delete, rows=[message[:ROW_PREFIX_BYTES] + b"O" + len(old).to_bytes(2) + values])
-
-
-def _split_at_key_changes(updates: RowBatch, key: tuple[str, ...]) -> Iterator[RowBatch]:
-    """Yield the whole-row updates, with a delete and an insert for each that changes its key or has none."""
-    places = [updates.column_names.index(name) for name in key]
-    width, start = len(updates.column_names), 0
-    for index, message in enumerate(updates.rows):
-        try:
-            old, new, new_start = split_message(message, width)
-        except MALFORMED_ROW as error:
-            raise damaged_row(updates.position_of(index), updates.layout, error) from error
-        if not (old and new) or (places and all(old[place] == new[place] for place in places)):
-            continue
-        if start < index:
-            yield updates.part(start, index)
-        one, start = updates.part(index, index + 1), index + 1
-        yield structs.replace(one, op="delete", rows=[b"D" + message[1:new_start]])
-        if RAW_NOT_SENT not in new:  # or else the row is partial, and only the load can bring it
-            insert = b"I" + message[1:ROW_PREFIX_BYTES] + message[new_start:]
-            yield structs.replace(one, op="insert", rows=[insert])
-    if start < len(updates.rows):
-        yield updates.part(start)

@@ -21,7 +21,7 @@ from yb_extract.mapping.output_columns import (
 )
 from yb_extract.mapping.row_mapper import OPS, RowMapper, Test
 from yb_extract.mapping.row_rules import NO_RULES, RowRules
-from yb_extract.model.layout import Layout
+from yb_extract.model.layout import Column, Layout
 from yb_extract.model.names import Name
 from yb_extract.model.records import Boundary, ChangeOp, damaged_row
 from yb_extract.model.row_batch import RowBatch
@@ -33,6 +33,13 @@ _NONE: Mapping[Any, Any] = MappingProxyType({})
 def keeps_generated(name: str, inputs: Iterable[str], lets_through: Callable[[str], bool]) -> bool:
     """Tell whether a copy gets a generated column. It is left out with any column that it is made from."""
     return all(map(lets_through, (name, *inputs)))
+
+
+def _nullable(column: Column) -> Column:
+    """Return a history's column. It has a domain's base type, since a domain may refuse NULL."""
+    if column.plain_type not in ("", column.type_name):
+        column = replace(column, type_name=column.plain_type, plain_type="")
+    return replace(column, not_null=False, default=None)
 
 
 class TableMapping:
@@ -140,7 +147,7 @@ class TableMapping:
             return self._without_withheld()
         source, columns = self.source, [output.column for output in self.outputs]
         if self._is_history:
-            columns = [replace(column, not_null=False, default=None) for column in columns]
+            columns = list(map(_nullable, columns))
         columns = [replace(c, not_null=True) if c.name in self.key else c for c in columns]
         output = replace(source, columns=tuple(columns), key=self.key)
         if output.columns == source.columns and not self._is_history:

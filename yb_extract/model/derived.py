@@ -82,6 +82,16 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
         """Whether other tables may have rows in the same target."""
         return self.is_history or bool(self.scope)
 
+    def is_same_map(self, later: "Derivation") -> bool:
+        """Tell whether the MAP is unchanged, and fits its table as well as before."""
+        return (self.fingerprint, self.problem) == (later.fingerprint, later.problem)
+
+    def is_kept_otherwise(self, later: "Derivation") -> bool:
+        """Tell whether a changed MAP must treat the table's rows as another's, not to remove unasked."""
+        if self.is_history:
+            return not later.is_history
+        return self.scope != later.scope or self.soft_delete not in ("", later.soft_delete)
+
     def is_apart_from(self, other: "Derivation") -> bool:
         """Tell whether two tables can share a target: a constant keeps their rows apart.
 

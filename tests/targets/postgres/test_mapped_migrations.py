@@ -56,6 +56,11 @@ CASES = {
         ["ALTER TABLE t DROP n", AGAIN],
         {"origin, id, n": [("t", 1, 8), ("t", 2, None), ("u", 1, 1), ("u", 2, 2)]},
     ),
+    "a history's table has a domain that refuses NULL": (
+        (f"CREATE DOMAIN d AS int NOT NULL; {PLAIN.replace('n int', 'n d')}", f"{MAP}, INSERTALLRECORDS;"),
+        ["ALTER DOMAIN d RENAME TO e; TRUNCATE t; INSERT INTO t VALUES (3, 3)"],
+        {"count(*), count(n)": [(5, 3)]},
+    ),
     "a history's table stops sending old rows": (
         (f"{PLAIN}; ALTER TABLE t REPLICA IDENTITY FULL", f"{MAP}, INSERTALLRECORDS;"),
         ["ALTER TABLE t REPLICA IDENTITY DEFAULT; DELETE FROM t WHERE id = 1"],

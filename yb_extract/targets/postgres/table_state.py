@@ -12,55 +12,13 @@ from yb_extract.model.refusals import Discards
 from yb_extract.postgres import sql
 from yb_extract.replicat.table_condition import TableCondition, stale
 from yb_extract.targets.postgres.catalog import TargetTable
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding, rebind
 from yb_extract.targets.postgres.columns.provenance import Provenance
 from yb_extract.targets.postgres.columns.state import ColumnState
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
+from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE, UnmergedLoad
 from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
-
-EARLY_CHANGE = "length(id) = 33"
-"""The SQL condition for a staged row without a key that a change made before the load began."""
-
-
-class ColumnBinding(Struct):
-    """Ties a source column to a target column by number, so that renames on either side are harmless."""
-
-    name: str = field(name="name")
-    """The column's current name at the source."""
-    attnum: int = field(name="attnum", default=0)
-    """The column's number on the target, or 0 until it has been created or found there."""
-    applied_name: str = field(name="applied_name", default="")
-    applied_type: str = field(name="applied_type", default="")
-    """The source's name and type when DDL last ran for the column, or when the column was added."""
-    is_added: bool = field(name="is_added", default=False)
-    old_rows: str | None = field(name="old_rows", default=None)
-    is_unfilled: bool = field(name="is_unfilled", default=False)
-    """Whether the column was added with values that only a load can bring, and that has yet to end."""
-    awaits_domain: bool = field(name="awaits_domain", default=False)
-    """Whether the column has its domain's base type until it is loaded, as the domain does not take NULL."""
-    collation: str | None = field(name="collation", default=None)
-    """The source column's own collation, when the target last followed it."""
-    is_made: bool = field(name="is_made", default=False)
-    """Whether we added the target's column, in which case all its values are ours."""
-
-
-class UnmergedLoad(Struct):
-    """An abandoned staged load, whose rows are saved in a table for the DBA to apply.
-
-    This happens only to a copy that keeps rows. Its staging table may have deletes, or rows that the source
-    no longer has, which no later load will repeat.
-    """
-
-    staging: str = field(name="staging", default="")
-    staged_columns: list[ColumnBinding] = field(name="cells", default_factory=list)
-    """The source column of each cell in a staged row. `applied_name` is its name in the saved table."""
-    rows: str = field(name="rows", default="true")
-    """The SQL condition for the staged rows that are worth saving."""
-    derivation: Derivation = field(name="derivation", default=UNDERIVED)
-    excluded: list[str] = field(name="excluded", default_factory=list)
-    """The saved columns that the Extract has since come to exclude, until they are dropped."""
-    problem: str = field(name="problem", default="")
-    """The problem that `info` reports. It is empty until the rows are saved."""
 
 
 class TableCopy(Struct):
@@ -296,7 +254,7 @@ class TableCopy(Struct):
             event.state == TableState.NOT_CAPTURED
             or any(change.kind in ("drop", "retype", "key") for change in changes)
             or masks != source.masks
-            or not _is_same_map(self.derivation, derivation)
+            or not self.derivation.is_same_map(derivation)
         )
 
     def has_taken(self, event: TableEvent) -> bool:
@@ -322,22 +280,22 @@ class TableCopy(Struct):
         else:
             self.outdated_parents = ()
         old, new = self.derivation, layout.derivation or UNDERIVED
-        if self.staging and not _is_same_map(old, new):
+        if self.staging and not old.is_same_map(new):
             self.give_up_staging()
             self.enter(self.condition.after_new_map(self.source))
-        if _is_kept_otherwise(old, new):
+        if old.is_kept_otherwise(new):
             self.forget_target()
         old_places, attnums = self.staged_key, {binding.name: binding.attnum for binding in self.bindings}
         old_key = [ColumnBinding(name, attnums.get(name, 0)) for name in self.layout.key]
         for load in self.unmerged if layout.number != self.layout.number else ():
-            _rebind(load.staged_columns, layout)
+            rebind(load.staged_columns, layout)
         if layout.number != self.layout.number and self.table_oid:
-            _rebind(self.bindings, self._without_repeats(layout))
+            rebind(self.bindings, self._without_repeats(layout))
             shared = {change.was for change in layout.changes if change.kind == "add" and change.was}
             self.bindings = [b for b in self.bindings if b.name or b.applied_name not in shared]
             self.kept = {attnum: name for attnum, name in self.kept.items() if name not in shared}
         if layout.number != self.layout.number and self.staging:
-            _rebind(self.staged_columns, layout)
+            rebind(self.staged_columns, layout)
         self._follow_numbers(layout, attnums)
         if self.staging:
             known = {cell.name for cell in self.staged_columns}
@@ -456,17 +414,6 @@ class TableCopy(Struct):
         self.enter(self.condition.after_new_map(self.source))
 
 
-def _is_same_map(old: Derivation, new: Derivation) -> bool:
-    return (old.fingerprint, old.problem) == (new.fingerprint, new.problem)
-
-
-def _is_kept_otherwise(old: Derivation, new: Derivation) -> bool:
-    """Tell whether a changed MAP must treat the table's rows as another's, and so not remove them unasked."""
-    if old.is_history:
-        return not new.is_history
-    return old.scope != new.scope or old.soft_delete not in ("", new.soft_delete)
-
-
 def scope_condition(scope: Scope, table: TargetTable, later: Scope = ()) -> str:
     """Build the SQL condition for a scope's rows. They have NULL for what only a `later` scope sets."""
     names = {column.name for column in table.columns}
@@ -475,22 +422,3 @@ def scope_condition(scope: Scope, table: TargetTable, later: Scope = ()) -> str:
     tests = {column: "IS NULL" for column, _ in later if column in names}
     tests |= {column: f"= {sql.literal(value)}" for column, value in scope}
     return " AND ".join(f"{sql.name(column)} {test}" for column, test in tests.items()) or "true"
-
-
-def _rebind(bindings: list[ColumnBinding], layout: Layout) -> None:
-    renamed = {change.was: change.column for change in layout.changes if change.kind == "rename"}
-    freed = {change.column for change in layout.changes if change.kind in ("drop", "add", "rename")}
-    for binding in bindings:
-        binding.name = renamed.get(binding.name, "" if binding.name in freed else binding.name)
-    types = {column.name: column.type_name for column in layout.columns}
-    bindings += [
-        ColumnBinding(
-            change.column,
-            applied_type=types[change.column],
-            is_added=True,
-            old_rows=change.old_rows,
-            is_unfilled=change.old_rows_unknown,
-        )
-        for change in layout.changes
-        if change.kind == "add"
-    ]

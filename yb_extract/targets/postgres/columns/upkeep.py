@@ -13,12 +13,13 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.structure.clauses import column_type
 from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns import dependents, recreation
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.columns.generated import GeneratedColumns
 from yb_extract.targets.postgres.columns.obstacles import Obstacles
 from yb_extract.targets.postgres.columns.retyping import Retyping
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
-from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy
+from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

@@ -21,8 +21,9 @@ from yb_extract.targets.postgres.apply.value_checks import computed_check
 from yb_extract.targets.postgres.columns.clearing import Clearing
 from yb_extract.targets.postgres.load import checksum_checks, merge, staged_rows, staging, summing
 from yb_extract.targets.postgres.load.reloads import MergeHeld, Reloads
+from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
 from yb_extract.targets.postgres.schema import ddl_plan
-from yb_extract.targets.postgres.table_state import EARLY_CHANGE, TableCopy
+from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position, TableEvent

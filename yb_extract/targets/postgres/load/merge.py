@@ -25,7 +25,8 @@ from yb_extract.targets.postgres.load import checksum_checks, merge_sql, paging,
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
 from yb_extract.targets.postgres.load.merge_sql import DifferenceKind, MergeSql, Span, within
 from yb_extract.targets.postgres.load.staged_rows import IS_PARTIAL
-from yb_extract.targets.postgres.table_state import EARLY_CHANGE, TableCopy
+from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
+from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
 

@@ -12,6 +12,7 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
 from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load.staged_rows import (
     EXPANDED,
     ORIGIN,
@@ -22,7 +23,8 @@ from yb_extract.targets.postgres.load.staged_rows import (
     hash_of,
     id_of,
 )
-from yb_extract.targets.postgres.table_state import EARLY_CHANGE, ColumnBinding, TableCopy
+from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
+from yb_extract.targets.postgres.table_state import TableCopy
 
 DifferenceKind = Literal["remove", "thin", "change", "add"]
 """What a merge does about a difference. `thin` removes some of several equal rows."""

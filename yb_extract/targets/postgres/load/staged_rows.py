@@ -31,7 +31,8 @@ from yb_extract.targets.postgres.apply.destination import Destination
 from yb_extract.targets.postgres.apply.large_values import PLACEHOLDER, large_value_sql
 from yb_extract.targets.postgres.apply.statements import ApplyStatement
 from yb_extract.targets.postgres.apply.values import UnusableValue
-from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding
+from yb_extract.targets.postgres.table_state import TableCopy
 
 # A subscript walks a flat array from its start, so reading all cells takes quadratic time. `array_append`
 # returns the server's expanded form, which has a pointer to each. Here it puts the last cell back.

@@ -13,10 +13,12 @@ from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError, is_about_a_row
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.catalog import TargetTable
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load import paging
 from yb_extract.targets.postgres.load.merge_sql import within
 from yb_extract.targets.postgres.load.staged_rows import UNSENT, array_of, cells_of, staged_id
-from yb_extract.targets.postgres.table_state import ColumnBinding, TableCopy, UnmergedLoad
+from yb_extract.targets.postgres.load.unmerged import UnmergedLoad
+from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 log = logging.getLogger(__name__)

@@ -68,7 +68,11 @@ class TypeNames:
         )
 
     def translated(self, layout: Layout) -> Layout:
-        columns = tuple(map(self._column, layout.columns)) if self._by_oid else layout.columns
+        if not self._by_oid:
+            return layout
+        # A history has a domain's base type in its place, and then no `plain_type`.
+        is_history = layout.derivation and layout.derivation.is_history
+        columns = tuple(c if is_history and not c.plain_type else self._column(c) for c in layout.columns)
         return layout if columns == layout.columns else replace(layout, columns=columns)
 
     def _column(self, column: Column) -> Column:
