@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tests.rowstore.model import ModelSource
 from tests.support.trails import encode_tuple, table, writing
 from yb_extract.errors import Code, TransientError, YbxError
+from yb_extract.model.mask import Mask
 from yb_extract.rowstore import DamagedStore, RowStore, WholeRows, whole_rows
 from yb_extract.rowstore import store as store_module
 from yb_extract.trail import Boundary, Change, Column, ColumnChange, TrailReader
@@ -233,6 +234,22 @@ def test_an_excluded_column_leaves_the_files(story, tmp_path):
     left = fill(tmp_path / "rows.db", tmp_path / "ea")
     assert b"secret" not in left
     assert len(left) < 30_000
+
+
+def test_a_row_with_an_erased_value_is_partial_until_it_is_written(story, tmp_path):
+    story.event("layout", is_empty=True)
+    story.row(b"I", "1", "a", "secret")
+    *others, last = story.table.layout.columns
+    story.event("layout", columns=(*others, replace(last, mask=Mask("LAST", "1"))))
+    for values in (("x", ...), ("y", "*t"), ("z", ...)):
+        story.row(b"U", "1", *values)
+    story.read()
+    with closing(RowStore(tmp_path / "rows.db")) as store:
+        rows = WholeRows(store, lambda *_: True, keeps_partial_rows=True)
+        blocks = TrailReader(tmp_path / "ea").items_by_block()
+        items = [item for block in blocks for some in rows.complete(block) for item in some]
+    found = [(i.is_partial, i.erased, c.after["b"]) for i in items if i.op == "update" for c in i.changes()]
+    assert found == [(True, ("b",), None), (True, ("b",), "*t"), (False, (), "*t")]
 
 
 def test_a_damaged_store_never_gives_a_wrong_row(tmp_path):

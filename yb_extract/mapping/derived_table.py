@@ -315,9 +315,8 @@ class DerivedTable:
                     raise
         return result
 
-    @property
-    def filters_by_mask(self) -> bool:
-        return any(c.mapping.filter_reads & self.source.masks.keys() for c in self._compiled.values())
+    def filters_by(self, columns: tuple[str, ...]) -> bool:
+        return not all(c.mapping.filter_reads.isdisjoint(columns) for c in self._compiled.values())
 
     def marker(self, position: Position, commit_micros: int, *, is_load: bool) -> RowBatch:
         """Return the row by which a history records a TRUNCATE, or the start of a load.

@@ -38,6 +38,8 @@ class RowBatch(Struct, eq=False, gc=False):
     """For a load, lines of COPY text without their line breaks. Otherwise pgoutput messages."""
     is_partial: bool = False
     """Whether the row store could not make these rows whole. A batch then has just one."""
+    erased: tuple[str, ...] = ()
+    """The columns that are NULL only because their mask has changed, in a row that is otherwise whole."""
     refusal: Refusal | None = None
     """Set if the rows are not to be applied. Those that a MAP cannot map keep their source's layout."""
 

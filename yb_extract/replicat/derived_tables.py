@@ -56,8 +56,6 @@ class MappingStage:
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None
-        self._remasked: set[Name] = set()
-        """The sources whose stored rows may have NULL for a newly masked value, until their load ends."""
         self._skipped = {gap.layout.qualified_name: gap.position for gap in gaps}
         """The position of each table's failed row. No row may stop it again until the load that follows."""
 
@@ -69,19 +67,12 @@ class MappingStage:
             if event.op != "truncate":
                 latest[name := event.layout.qualified_name] = replace(event, position=position)
                 self._loads[name] = Transaction(micros_from_time(event.time))
-                self._note_masks(event)
         gaps: list[TrailItem] = []
         for event in latest.values():
             if event.state != TableState.NOT_CAPTURED:
                 tables = self._compile(event, is_resumed=True)
                 gaps += (self._gap(table, event) for table in tables if table.gap_reason)
         return [*gaps, *self._unmapped(latest)]
-
-    def _note_masks(self, event: TableEvent) -> None:
-        if event.cause is GapCause.COLUMNS_HIDDEN:
-            self._remasked.add(event.layout.qualified_name)
-        elif event.op in ("gap", "load_end"):
-            self._remasked.discard(event.layout.qualified_name)
 
     def _unmapped(self, latest: dict[Name, TableEvent]) -> Iterator[TableEvent]:
         """End the copies that a table's own wildcard made, if a parent's MAP has taken its rows since."""
@@ -117,15 +108,13 @@ class MappingStage:
     def _add_rows(self, batch: RowBatch, tables: dict[Name, DerivedTable], result: list[TrailItem]) -> None:
         commit = self._loads.get(batch.table) if batch.op == "load" else self._commit_of(batch.position)
         for name, table in tables.items():
-            is_blind = batch.table in self._remasked and batch.op in ("update", "delete")
-            is_blind = is_blind and table.keeps_rows and table.filters_by_mask
-            if not (table.problem or batch.is_partial or is_blind or name in self._skipped):
+            if not (table.problem or batch.is_partial or name in self._skipped):
                 result += self._rows(table, batch, commit)
             elif table.keeps_rows and batch.op != "load" and not self._replicat.settings.is_kafka:
-                result += self._rows_before_load(table, batch, commit, is_blind=is_blind)
+                result += self._rows_before_load(table, batch, commit)
 
     def _rows_before_load(
-        self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None, *, is_blind: bool
+        self, table: DerivedTable, batch: RowBatch, commit: Transaction | Boundary | None
     ) -> list[RowBatch]:
         """Map changes that a copy could leave to its coming load, if it did not keep rows.
 
@@ -134,8 +123,8 @@ class MappingStage:
         if not (table.derivation.fingerprint and table.route.rule_for(batch.op)):
             return []
         cause = table.problem
-        if is_blind:
-            cause = "its filter reads a masked column, whose earlier values are erased"
+        if table.filters_by(batch.erased):
+            cause = "its filter reads a value that was erased when its mask changed"
         elif table.route.is_history and table.name in self._skipped:
             cause = "it came between a row that the history could not take and a load"
         if cause:
@@ -192,7 +181,6 @@ class MappingStage:
         earlier, is_gone = self._tables.get(name, {}), bool(event.cause and event.cause.frees_name)
         if event.op == "load_begin":
             self._loads[name] = Transaction(micros_from_time(event.time))
-        self._note_masks(event)
         tables = self._compile(event)
         for table in earlier.values():
             has_left = table.name not in self._tables.get(name, ())

@@ -77,6 +77,8 @@ class KeptRows(Struct):
     """Whether a row that is not stored may be one that a load is still to bring."""
     masks: dict[int, Mask | None] = field(name="masks", default_factory=dict)
     """Each column's mask in the current shape."""
+    has_erased: bool = field(name="has_erased", default=False)
+    """Whether a row may have RAW_NOT_SENT for a value whose mask has changed, until a load ends."""
 
     @property
     def prefix(self) -> bytes:

@@ -18,11 +18,10 @@ from msgspec.structs import replace
 
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
-from yb_extract.model.mask import exposure
 from yb_extract.model.names import Name
 from yb_extract.model.position import Position
 from yb_extract.model.records import TableEvent
-from yb_extract.model.row_codec import RAW_NULL
+from yb_extract.model.row_codec import RAW_NOT_SENT
 from yb_extract.rowstore.rows import KeptRows, RowConverter, key_columns, masks_of, needs_stored_rows
 from yb_extract.rowstore.store import RowStore
 
@@ -102,13 +101,15 @@ class StoredTables:
         kept.follow_columns(layout)
         kept.masks = now
         remasked = {n for n, mask in now.items() if before.get(n, mask) != mask} if now != before else set()
-        hidden = {number for number in remasked if exposure(now[number]) < exposure(before[number])}
-        hides = hidden or (len(kept.shapes) > shapes and any(change.is_excluded for change in layout.changes))
+        hides = remasked or (
+            len(kept.shapes) > shapes and any(change.is_excluded for change in layout.changes)
+        )
         if (hides and not self._follows_stale) or any(number in remasked for number, _ in kept.key):
-            self.forget(table, "they were erased, since a column is now masked or left out")
+            self.forget(table, "they were erased, since a column has another mask or is left out")
         elif hides or kept.key != key_columns(layout):
+            kept.has_erased |= bool(remasked)
             self._rewrite(
-                table, kept, layout, [place for place, number in enumerate(now) if number in hidden]
+                table, kept, layout, [place for place, number in enumerate(now) if number in remasked]
             )
 
     def follow(self, event: TableEvent) -> TableEvent:
@@ -132,7 +133,7 @@ class StoredTables:
         if event.op == "load_begin":
             return self._begin_load(table, event, former_state)
         if event.op == "load_end" and table.rows:
-            table.rows.is_loading = False
+            table.rows.is_loading = table.rows.has_erased = False
         elif event.is_empty:
             self._begin(table, event.layout, is_loading=False)
         return event
@@ -176,16 +177,16 @@ class StoredTables:
         self._state.last_number += 1
         return self._state.last_number
 
-    def _rewrite(self, table: StoredTable, old: KeptRows, layout: Layout, hidden: list[int]) -> None:
-        """Store the rows again under the layout's columns and key, with NULL in the `hidden` places."""
+    def _rewrite(self, table: StoredTable, old: KeptRows, layout: Layout, erased: list[int]) -> None:
+        """Store the rows again under the layout's columns and key, without their values in some places."""
         table.rows = new = replace(old, number=self._new_number(), key=key_columns(layout))
         converter, count = RowConverter(new), 0
         for stored in self._store.values(old.prefix):
             count += 1
             if current := converter.current(stored):
                 row = converter.unpack(current)
-                for place in hidden:
-                    row[place] = RAW_NULL
+                for place in erased:
+                    row[place] = RAW_NOT_SENT
                 self._store.put(converter.key(row), converter.pack(row))
         self._store.clear(old.prefix)
         new.old_rows = {}

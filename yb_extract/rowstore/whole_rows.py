@@ -21,14 +21,17 @@ from yb_extract.model.names import Name
 from yb_extract.model.position import Position
 from yb_extract.model.records import Boundary, ChangeOp, TableEvent
 from yb_extract.model.row_batch import RowBatch, TrailItem, all_rows, last_position
-from yb_extract.model.row_codec import RAW_NOT_SENT, ROW_PREFIX_BYTES, RawRow
+from yb_extract.model.row_codec import RAW_NOT_SENT, RAW_NULL, ROW_PREFIX_BYTES, RawRow
 from yb_extract.rowstore.codec import DamagedStore
 from yb_extract.rowstore.rows import Images, RowConverter, encode_tuple, overlay, split_rows
 from yb_extract.rowstore.store import MOST_BYTES, PREFIX_BYTES, RowStore
 from yb_extract.rowstore.tables import StoredTable, StoredTables, StoreState, Wants
 
-_Results = Iterator[bytes | None]
-"""Gives each row of one table and operation in turn, whole, or None. Taking a row applies it to the store."""
+_Results = Iterator[bytes | tuple[bytes, list[int]] | None]
+"""Gives each row of one table and operation in turn, whole, or None. Taking a row applies it to the store.
+
+A row that is whole but for erased values comes with their places.
+"""
 _MOST_CACHED_TABLES = 1 << 16
 _LACKS_VALUES = "a change came without all of its values"
 
@@ -99,17 +102,21 @@ class WholeRows:
                 else:
                     rows: list[bytes] = []
                     for index in range(len(item.rows)):
-                        if (row := next(results)) is not None:
+                        if type(row := next(results)) is bytes:
                             rows.append(row)
                             if (size := size + len(row)) <= MOST_BYTES:
                                 continue
-                        done += _batch(item, index + (row is not None), rows)
+                        done += _batch(item, index + (type(row) is bytes), rows)
                         rows = []
                         if row is None:
                             done += self._gap(item, index)
                             if self._keeps_partial_rows:
                                 done.append(partial := item.part(index, index + 1))
                                 partial.is_partial = True
+                        elif isinstance(row, tuple):
+                            erased = tuple(item.column_names[place] for place in row[1])
+                            one = item.part(index, index + 1)
+                            done.append(replace(one, rows=[row[0]], is_partial=True, erased=erased))
                         else:
                             self.store.flush()
                             yield done
@@ -172,6 +179,7 @@ class WholeRows:
         keys: list[bytes],
     ) -> _Results:
         get, put, as_tuple = self.store.get, self.store.put, converter.as_tuple
+        has_erased = table.rows and table.rows.has_erased
         for message, (sent_old, sent_new), key in zip(rows, images, keys, strict=True):
             found = get(key) if table.rows else None
             if not (stored := found and converter.current(found)):
@@ -188,9 +196,11 @@ class WholeRows:
             start = message[:ROW_PREFIX_BYTES]
             if sent_old:
                 put(key, None)
-            if sent_new:
-                packed = converter.pack(new := overlay(old, sent_new))
-                put(converter.key(new) if sent_old else key, packed)
+            if new := sent_new and overlay(old, sent_new):
+                put(converter.key(new) if sent_old else key, packed := converter.pack(new))
+            if has_erased and RAW_NOT_SENT in old:
+                yield _with_erased(start, old, new)
+            elif new:
                 yield b"%bO%bN%b" % (start, as_tuple(stored, old), as_tuple(packed, new))
             else:
                 yield b"%bO%b" % (start, as_tuple(stored, old))
@@ -226,6 +236,16 @@ def _batch(like: RowBatch, stop: int, rows: list[bytes]) -> tuple[RowBatch, ...]
         return ()
     position = like.position if stop == len(rows) else like.position_of(stop - len(rows))
     return (RowBatch(like.op, position, like.layout, like.table, like.column_names, rows),)
+
+
+def _with_erased(start: bytes, old: RawRow, new: RawRow | None) -> tuple[bytes, list[int]]:
+    """Return a change's message with NULL for each erased value, and the places of those."""
+    tuples = (
+        letter + encode_tuple([RAW_NULL if value == RAW_NOT_SENT else value for value in row])
+        for letter, row in ((b"O", old), (b"N", new))
+        if row
+    )
+    return start + b"".join(tuples), [place for place, value in enumerate(old) if value == RAW_NOT_SENT]
 
 
 def _sent(old: RawRow | None, new: RawRow | None) -> RawRow:

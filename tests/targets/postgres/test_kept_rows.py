@@ -308,10 +308,11 @@ def test_a_history_has_what_is_known_of_a_partial_change_of_key(pg_replicat):
     assert last == [("DELETE", 2, None), ("INSERT", 7, 2), ("DELETE", 7, 2)]
 
 
-def test_a_change_that_a_filter_cannot_judge_after_a_new_mask_is_discarded(pg_replicat):
+@pytest.mark.parametrize("masks", [("", ", MASK (n = HASH)"), (", MASK (n = '5')", ", MASK (n = HASH)")])
+def test_a_change_that_a_filter_cannot_judge_after_another_mask_is_discarded(pg_replicat, masks):
     replicat = pg_replicat
-    begin(replicat, HISTORY.replace(";", ", WHERE (email <> 'nobody');"), f"{WAITING}TABLE public.t;")
-    replicat.extract.configure(f"{WAITING}TABLE public.t, MASK (email = HASH);")
+    begin(replicat, HISTORY.replace(";", ", WHERE (n <> 0);"), f"{WAITING}TABLE public.t{masks[0]};")
+    replicat.extract.configure(f"{WAITING}TABLE public.t{masks[1]};")
     wait(replicat)
     replicat.source.sql("DELETE FROM t")
     wait(replicat)

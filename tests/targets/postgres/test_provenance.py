@@ -317,3 +317,32 @@ def test_an_edited_map_doubles_no_kept_row_that_has_no_key(pg_replicat):
     target.sql("DELETE FROM archive")
     sync(replicat)
     assert target.sql("TABLE archive") == [(1, 2)]
+
+
+@either_clause
+def test_a_refused_row_loses_a_column_that_its_map_does_not_write(pg_replicat, clause):
+    replicat = pg_replicat
+    refusing = "REPERROR (DEFAULT, EXCEPTION)\nMAP public.t, TARGET public.c, COLMAP (id = id, q = 10 / n);"
+    begin(replicat, f"{ARCHIVE}\n{refusing}")
+    replicat.source.sql("INSERT INTO t VALUES (3, 'secret3', 0)")
+    replicat.sync(expect=3)
+    capture(replicat, f"TABLE public.t, {clause};")
+    sync(replicat, expect=3)
+    assert "secret" not in everything(replicat.target)
+    assert replicat.target.value("SELECT min(after ->> 'n') FROM yb_extract.exceptions") == "0"
+
+
+@pytest.mark.parametrize("target", ["c", "another"])
+def test_the_removed_rows_of_a_dropped_target_lose_the_masked_values(pg_replicat, target):
+    replicat, maps = pg_replicat, "MAP public.t, TARGET public.{}, WHERE (n > {});"
+    replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int)")
+    replicat.source.sql("INSERT INTO t VALUES (1, 'secret1', 1), (2, 'secret2', 2)")
+    replicat.extract.register(LOADED)
+    for least in (0, 1):
+        sync(replicat.configure(maps=maps.format("c", least)))
+    replicat.target.sql("DROP TABLE c")
+    sync(replicat.configure(maps=maps.format(target, 1)))
+    removed = replicat.target.value("SELECT tablename FROM pg_tables WHERE tablename ~ '^rep1_removed'")
+    capture(replicat, "TABLE public.t, MASK (email = HASH);")
+    assert_cleared(replicat)
+    assert replicat.target.sql(f"TABLE yb_extract.{removed}") == [(1, 1)]

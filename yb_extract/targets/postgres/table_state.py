@@ -82,6 +82,10 @@ class TableCopy(Struct):
     """The work table to which a merge moves rows that block each other."""
     removals: dict[str, dict[int, str]] = field(name="removals", default_factory=dict)
     """The tables of rows that merges removed, each with its column names by the target's column numbers."""
+    former_removals: dict[str, dict[str, tuple[str, ...]]] = field(
+        name="former_removals", default_factory=dict
+    )
+    """Those from an earlier target table, each with the source columns that its columns were made from."""
     provenance: Provenance = field(name="provenance", default_factory=Provenance)
     is_merging_early: bool = field(name="is_merging_early", default=False)
     """Whether the staged rows are being merged without a whole load. See `Loads.merge_early`."""
@@ -271,6 +275,8 @@ class TableCopy(Struct):
         exposed = self.provenance.exposed
         if changed := provenance.follow(source):
             self._follow_masks(changed, self.provenance.exposed - exposed)
+        if not (provenance.table or event.layout.derivation):  # nothing has been written
+            provenance.newly_hidden = set()
         self.take_layout(event.layout)
 
     def take_layout(self, layout: Layout) -> None:
@@ -401,6 +407,9 @@ class TableCopy(Struct):
         self.begin_provenance()
         self.table_oid, self.bindings, self.kept, self.applied_key = 0, [], {}, ()
         self.owes_key, self.owes_not_null, self.owed = False, (), []
+        sources = {attnum: tuple(column.masks) for attnum, column in self.provenance.columns.items()}
+        for table, names in self.removals.items():
+            self.former_removals[table] = {name: sources.get(attnum, ()) for attnum, name in names.items()}
         self.displaced, self.removals = "", {}
         self.misplaced, self.owes_drop, self.source_numbers = "", False, {}
         self.columns.forget_table()

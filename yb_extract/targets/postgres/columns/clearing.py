@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from yb_extract.model.derived import Scope, are_siblings
+from yb_extract.model.derived import Scope, are_siblings, source_of
 from yb_extract.model.layout import display_name
 from yb_extract.postgres import sql
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
@@ -37,6 +37,8 @@ class Clearing:
 
     async def run_due(self, copy: TableCopy) -> None:
         """Clear what can be cleared now."""
+        if copy.provenance.newly_hidden:
+            await self._clear_outside_tables(copy)
         if not (copy.provenance.columns and copy.table_oid and copy.target in self._transaction.tables):
             return
         exposed = copy.provenance.exposed - copy.uncleared
@@ -123,6 +125,30 @@ class Clearing:
         copy.record_sources(attnums)
         await self._transaction.commit()
 
+    async def _clear_outside_tables(self, copy: TableCopy) -> None:
+        """Clear the saved rows that no target column accounts for, also those of a MAP that is gone.
+
+        They are known only by their source columns' names, so a column that was renamed since is cleared too.
+        """
+        transaction, provenance, source = self._transaction, copy.provenance, source_of(copy.source)
+        shown = provenance.attnums.keys() - provenance.newly_hidden - provenance.withheld
+        ended = (c for c in transaction.copies.values() if not c.target and source_of(c.source) == source)
+        exceptions = ExceptionStore(transaction.connection, transaction.store)
+        for one in (copy, *ended):
+            safe = {
+                name for name in one.layout.column_names if shown.issuperset(one.derivation.inputs_of(name))
+            }
+            await exceptions.keep_only(one, safe | shown - set(one.layout.column_names), provenance.since)
+            for table, columns in one.former_removals.items():
+                for name in (name for name, sources in columns.items() if not shown.issuperset(sources)):
+                    dropping = (
+                        f"ALTER TABLE IF EXISTS {sql.name(SCHEMA, table)} DROP IF EXISTS {sql.name(name)}"
+                    )
+                    await transaction.connection.query(dropping)
+        provenance.newly_hidden = set()
+        transaction.changed.add(copy.source)
+        await transaction.commit()
+
     async def _clear_own_tables(self, copy: TableCopy, attnums: set[int]) -> None:
         """Clear some columns in the rows that were refused, or that merges have removed or displaced.
 
@@ -133,7 +159,9 @@ class Clearing:
         connection, table = self._transaction.connection, self._table(copy)
         safe = [name for attnum, name in copy.written_columns.items() if attnum not in attnums]
         shown = {*safe, *(source for name in safe for source in copy.derivation.inputs_of(name))}
-        await ExceptionStore(connection, self._transaction.store).keep_only(copy, shown)
+        await ExceptionStore(connection, self._transaction.store).keep_only(
+            copy, shown, copy.provenance.since
+        )
         cleared = attnums | {column.attnum for column in table.columns if column.is_generated}
         types = {column.attnum: column.base_type for column in table.columns}
         for name, columns in copy.removals.items():

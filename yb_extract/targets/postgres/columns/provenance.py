@@ -48,6 +48,8 @@ class Provenance(Struct, omit_defaults=True):
     """The source columns that the Extract leaves out. Like `masks`, it keeps those that were dropped."""
     since: Position | None = field(name="since", default=None)
     """The position from which the Extract has hidden as much as it does now."""
+    newly_hidden: set[str] = field(name="newly_hidden", default_factory=set)
+    """The source columns that show less than before, until the rows outside the table have lost them."""
 
     def record(self, attnum: int, name: str, sources: Iterable[str]) -> None:
         """Note that a target column gets values of these source columns, under their present masks."""
@@ -94,6 +96,7 @@ class Provenance(Struct, omit_defaults=True):
             for name, (mask, shown) in before.items()
             if (mask, shown) != (self.masks.get(name), self._exposure(name))
         }
+        self.newly_hidden |= {renamed.get(name, name) for name, shows_less in changed.items() if shows_less}
         self.since = event.position if any(changed.values()) else self.since
         return changed
 

@@ -166,6 +166,7 @@ async def create_for_removed_rows(transaction: TargetTransaction, copy: TableCop
     """Create the table for a merge's removed rows, note its columns in the copy, and return its name."""
     name, creation = plan_removed_rows(transaction.replicat.name, copy, table)
     copy.removals = {old: names for old, names in copy.removals.items() if not is_expired(old)}
+    copy.former_removals = {old: names for old, names in copy.former_removals.items() if not is_expired(old)}
     copy.removals[name] = {column.attnum: column.name for column in table.columns}
     await transaction.before_ddl(copy)
     await transaction.connection.query(creation)
