@@ -4,6 +4,7 @@ from yb_extract.daemon.state_folder import Request
 from yb_extract.targets.kafka.position import SavedPosition
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.cutover_state import CutoverState
+from yb_extract.targets.postgres.former_copies import FormerCopy
 from yb_extract.targets.postgres.schema.parents import ParentTable
 from yb_extract.targets.postgres.structure.links import Link, StructureProgress
 from yb_extract.targets.postgres.table_state import TableCopy
@@ -21,6 +22,7 @@ DOCUMENTS = {
     "reader request": ReaderRequest,
     "target table": TableCopy,
     "parent table": ParentTable,
+    "former copy": FormerCopy,
     "link": Link,
     "structure progress": StructureProgress,
     "own rows": RowChecksum,

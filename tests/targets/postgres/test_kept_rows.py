@@ -197,6 +197,20 @@ def test_staged_rows_follow_a_rename_before_the_first_load(pg_replicat):
     assert replicat.target.sql("SELECT id, n FROM u ORDER BY id") == [(1, 1), (3, 103)]
 
 
+@pytest.mark.parametrize("maps", [HISTORY, ARCHIVE, "MAP public.t, TARGET public.archive;"])
+def test_a_replicat_that_starts_again_after_unregister_doubles_no_row(pg_replicat, maps):
+    replicat, target, table = pg_replicat, pg_replicat.target, "history" if maps == HISTORY else "archive"
+    replicat.source.sql("CREATE TABLE t (n int); ALTER TABLE t REPLICA IDENTITY FULL")
+    replicat.extract.register()
+    replicat.source.sql("INSERT INTO t VALUES (1)")
+    replicat.configure(maps=maps).sync()
+    replicat.run("unregister", "--yes")
+    assert "would get them twice" in replicat.catch_up(expect=3).output
+    target.sql(f"ALTER TABLE {table} RENAME TO earlier")
+    replicat.catch_up()
+    assert target.sql(f"SELECT n FROM {table} UNION ALL SELECT n FROM earlier") == [(1,), (1,)]
+
+
 def test_rows_are_kept_while_a_mask_cannot_be_cleared(pg_replicat):
     replicat, target = pg_replicat, pg_replicat.target
     target.sql("CREATE TABLE archive (id int PRIMARY KEY, email text NOT NULL, n int)")

@@ -346,3 +346,41 @@ def test_the_removed_rows_of_a_dropped_target_lose_the_masked_values(pg_replicat
     capture(replicat, "TABLE public.t, MASK (email = HASH);")
     assert_cleared(replicat)
     assert replicat.target.sql(f"TABLE yb_extract.{removed}") == [(1, 1)]
+
+
+def test_a_derived_copy_that_a_rename_has_ended(pg_replicat):
+    begin(pg_replicat, f"IGNOREDELETES\n{PLAIN}")
+    pg_replicat.source.sql("ALTER TABLE t RENAME TO u")
+    sync(pg_replicat)
+    capture(pg_replicat, "TABLE public.u, MASK (email = HASH);")
+    assert_cleared(pg_replicat)
+
+
+@pytest.mark.parametrize("break_", ["unregister", "swap"])
+def test_saved_rows_outlive_their_copy_but_not_a_mask(pg_replicat, break_):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, 'secret1')")
+    replicat.extract.register(LOADED)
+    replicat.configure("ALLOW REPLACEROWS").sync()
+    source.sql("ALTER TABLE t ALTER id TYPE bigint USING id + 10")
+    sync(replicat)
+    if break_ == "unregister":
+        replicat.run("unregister", "--yes")
+    else:
+        source.sql("CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u TABLE t")
+        sync(replicat)
+        source.sql("DROP TABLE t; ALTER TABLE u RENAME TO t")
+    sync(replicat)
+    capture(replicat, "TABLE public.t, MASK (email = HASH);")
+    assert_cleared(replicat)
+
+
+def test_a_fresh_start_with_an_exclusion_clears_what_the_former_replicat_wrote(pg_replicat):
+    replicat = pg_replicat
+    begin(replicat, ARCHIVE)
+    for group in (replicat, replicat.extract):
+        group.run("unregister", "--yes")
+    for folder in ("dirdat", "dirchk"):
+        shutil.rmtree(replicat.home / folder)
+    replicat.extract.register("INITIALLOAD\nTABLE public.t, COLSEXCEPT (email);")
+    assert_cleared(replicat, needs_repair=True)

@@ -29,8 +29,10 @@ PARENTS = f"{SCHEMA}.replicat_parents"
 STRUCTURE = f"{SCHEMA}.replicat_structure"
 RECEIPTS = f"{SCHEMA}.replicat_receipts"
 EXCEPTIONS = f"{SCHEMA}.exceptions"
-_OPTIONAL = {RECEIPTS, EXCEPTIONS}
+FORMER_COPIES = f"{SCHEMA}.former_copies"
+_OPTIONAL = {RECEIPTS, EXCEPTIONS, FORMER_COPIES}
 _DEFINITIONS = {
+    FORMER_COPIES: "id text PRIMARY KEY, state text NOT NULL",
     EXCEPTIONS: "id uuid PRIMARY KEY, replicat text NOT NULL, state text NOT NULL, refused_at timestamptz,"
     " source_schema text, source_table text, target text, op text, before json, after json, sqlstate text,"
     " cause text, position text, transaction text, copy text, layout bigint, number bigint, record bytea",

@@ -14,7 +14,7 @@ from yb_extract.postgres.structure.clauses import alter_column
 from yb_extract.postgres.structure.statements import drop
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.target import Sealed
-from yb_extract.targets.postgres import catalog
+from yb_extract.targets.postgres import catalog, former_copies
 from yb_extract.targets.postgres.apply.destination import key_names
 from yb_extract.targets.postgres.checkpoint import SEALED, CheckpointStore
 from yb_extract.targets.postgres.columns import recreation
@@ -175,12 +175,13 @@ async def forget(replicat: ReplicatGroup) -> None:
         await WriteWatch(server, replicat.name).remove()
         remove_reader_checkpoint(replicat.trail, proof_reader(replicat.name))
         if not await store.missing_tables():
-            for copy in (await store.read_copies()).values():
+            for copy in (copies := (await store.read_copies()).values()):
                 await merge.return_displaced_rows(server, replicat.name, copy)
                 copy.give_up_staging()
                 await staging.keep_unmerged(server.connection, copy)
                 await recreation.put_back_all(server, copy.columns.set_aside)
             await ExceptionStore(server.connection, store).supersede()
+            await former_copies.remember(server.connection, store, copies)
             await store.forget()
             await DeferredIndexes(server.connection, store).rebuild_due(lambda _: True)
             await staging.drop_unused(server.connection, replicat.name, ())

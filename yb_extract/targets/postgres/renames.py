@@ -101,8 +101,10 @@ class TableRenames:
         if departed.table_oid or departed.unmerged:
             own = self._tables.release(departed, departed.condition)
             name = aside_name(departed.source[1], departed.table_oid or departed.layout.number)
+            departed.lost_name = departed.source
             departed.layout, departed.keeps_target = replace(departed.layout, table=name), True
             self._tables.put(departed, own)
+            self._tables.note_if_left_behind(departed)
 
     async def finish(self) -> None:
         """Rename the tables of the copies that have moved. One that cannot be renamed is kept, as it is."""

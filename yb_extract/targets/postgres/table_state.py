@@ -59,6 +59,8 @@ class TableCopy(Struct):
     """Why the table could not be attached, detached or dropped, and the fix."""
     renamed_from: Name | None = field(name="renamed_from", default=None)
     """The source's former name for the table, until the target's table has been renamed too."""
+    lost_name: Name | None = field(name="lost_name", default=None)
+    """The source name of a departed copy, once another table has taken it."""
     keeps_target: bool = field(name="keeps_target", default=False)
     """Whether `target` is not the MAP's: we renamed the table aside, or a DBA did so ahead of the trail."""
     owes_drop: bool = field(name="owes_drop", default=False)

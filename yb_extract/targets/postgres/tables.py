@@ -16,7 +16,8 @@ from yb_extract.model.row_batch import RowBatch, last_position
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.later_blocks import gets_name
 from yb_extract.replicat.table_condition import TableCondition
-from yb_extract.targets.postgres import catalog
+from yb_extract.replicat.target import StoredPosition
+from yb_extract.targets.postgres import catalog, former_copies
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.heirs import find_heirs
@@ -49,7 +50,11 @@ class TargetTables:
         self._by_target: defaultdict[Name | None, list[TableCopy]] = defaultdict(list)
         self._rerouted: list[TableCopy] = []
         """The copies that have left rows in a table which their MAP no longer names."""
-        self._left_behind = {c.provenance.relation_id: c for c in self.copies.values() if _is_left_behind(c)}
+        self._former: dict[Name | None, list[former_copies.FormerCopy]] = {}
+        self._left_behind: defaultdict[int | Name | None, dict[int, TableCopy]] = defaultdict(dict)
+        """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
+        for copy in self.copies.values():
+            self.note_if_left_behind(copy)
         self.unsettled = set(self.copies)
         """The copies for which something may be due at the next commit."""
         self.unplaced: set[Name] = set()
@@ -142,6 +147,7 @@ class TargetTables:
 
     async def resume(self) -> None:
         """Update the copies for what has changed since the last session, in the MAPs or on the target."""
+        self._former = await former_copies.read(self._connection, self._transaction.store)
         heirs = find_heirs(self.copies, self._replicat.routes)
         own_rows = dict(self._applier.own_rows)
         for name, copy in self.copies.items():
@@ -248,16 +254,21 @@ class TargetTables:
             )
         copy.enter(condition)
         self.note(copy)
-        if _is_left_behind(copy):
-            self._left_behind[copy.provenance.relation_id] = copy
+        self.note_if_left_behind(copy)
 
-    def tell_former_copy(self, event: TableEvent) -> None:
-        """Pass a table's masks and exclusions on to the copy that was left behind under its former name."""
-        copy = self._left_behind.get(event.relation_id) if event.relation_id else None
-        if copy and _is_left_behind(copy) and copy.source != event.layout.qualified_name:
-            copy.begin_provenance()
-            copy.provenance.follow(event)
-            self.note(copy)
+    def note_if_left_behind(self, copy: TableCopy) -> None:
+        for source in (copy.provenance.relation_id, copy.lost_name) if _is_left_behind(copy) else ():
+            self._left_behind[source][id(copy)] = copy
+
+    def tell_former_copies(self, event: TableEvent) -> None:
+        """Pass a table's masks and exclusions on to the copies that it, or its name, has left behind."""
+        name = event.layout.qualified_name
+        sources = (event.relation_id, name) if event.relation_id else ()
+        for copy in [copy for source in sources for copy in self._left_behind.get(source, {}).values()]:
+            if _is_left_behind(copy) and copy.source != name:
+                copy.begin_provenance()
+                copy.provenance.follow(event)
+                self.note(copy)
 
     def mark_stale(self, copy: TableCopy, reason: str) -> None:
         """Mark a table stale and stop writing it, when the Replicat itself finds that it needs a load."""
@@ -311,7 +322,25 @@ class TargetTables:
                 other.provenance.move_to(table)
                 copy.provenance.inherit(other.provenance)
                 self._transaction.changed.add(other.source)
+        if is_new and target in self._former:
+            await self._succeed_former_copies(copy, table)
         return table
+
+    async def _succeed_former_copies(self, copy: TableCopy, table: catalog.TargetTable) -> None:
+        """Take over what an unregistered Replicat knew of the copy's rows in this table."""
+        transaction, committed = self._transaction, self._transaction.store.committed_position
+        position = transaction.reached or (Position.parse(committed) if committed else Position(0, 0, 0))
+        start, formers = StoredPosition(transaction.trail_id, position), self._former[table.name]
+        for former in [one for one in formers if not one.copy.derivation.is_apart_from(copy.derivation)]:
+            if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
+                raise obstacle
+            former.copy.provenance.move_to(table)
+            copy.provenance.inherit(former.copy.provenance)
+            copy.provenance.newly_hidden |= copy.provenance.masks.keys()
+            copy.provenance.newly_hidden |= copy.provenance.withheld
+            copy.former_removals |= former.copy.former_removals
+            formers.remove(former)
+            await transaction.run([former.deletion])
 
     async def before_shared_ddl(self, copy: TableCopy) -> None:
         """Have the other copies in the copy's table look at it again, if its DDL is about to change that."""
@@ -403,6 +432,6 @@ class TargetTables:
 
 
 def _is_left_behind(copy: TableCopy) -> bool:
-    """Tell whether a plain copy has ended and kept its table, while its source may go on by another name."""
-    has_ended = copy.state == TableState.NOT_CAPTURED and copy.cause is not GapCause.DROPPED
-    return has_ended and bool(copy.table_oid) and not copy.layout.derivation
+    """Tell whether a copy has ended and kept its table, while its source or its name may go on without it."""
+    goes_on = copy.lost_name is not None or copy.cause is not GapCause.DROPPED
+    return copy.state == TableState.NOT_CAPTURED and bool(copy.table_oid) and goes_on

@@ -89,7 +89,7 @@ class TargetTransaction:
         self.server, self.connection = server, server.connection
         self.replicat, self.store, self.memory = applier.replicat, applier.store, applier.memory
         header = newest_header(self.replicat.settings.trail)
-        self._trail_id = header.trail_id
+        self.trail_id = header.trail_id
         self.source_trims_numerics = bool(header.source and header.source.product == YugabyteDialect.product)
         self._stored_counts: dict[Name, RowChecksum | None] = dict(applier.own_rows)
         self._is_indivisible = False
@@ -231,7 +231,7 @@ class TargetTransaction:
         await self.send_rows()
         await self.applier.wait()
         store, own_rows = self.store, self.applier.own_rows
-        reached = self.reached and StoredPosition(self._trail_id, self.reached)
+        reached = self.reached and StoredPosition(self.trail_id, self.reached)
         statements = [store.write_position(reached)] if reached else []
         statements += self.take_spent_permits()
         for name, batch in self.derived_rows.items():

@@ -105,9 +105,9 @@ class ExceptionStore:
         return f"UPDATE {EXCEPTIONS} SET cause = {sql.literal(cause)} WHERE {_is_among(rows)}"
 
     async def keep_only(self, copy: TableCopy, columns: Collection[str], since: Position | None) -> None:
-        """Remove the other columns' values from the copy's rows that are older than a mask."""
+        """Remove the other columns' values from the copy's rows that are older than a mask, or settled."""
         rows = f"{self._store.is_ours} AND copy = {sql.literal(json.dumps(copy.source))}"
-        rows += f' AND position COLLATE "C" < {sql.literal(str(since))}'
+        rows += f""" AND (position COLLATE "C" < {sql.literal(str(since))} OR NOT ({self._is_waiting}))"""
         after, has_table = uuid.UUID(int=0), await self._store.has_table(EXCEPTIONS)
         reading = f"SELECT id, before, after FROM {EXCEPTIONS} WHERE {rows} AND id > "
         while has_table and (
