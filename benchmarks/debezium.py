@@ -5,6 +5,8 @@ Debezium is timed over the second half of its rows, when it is warm. We are time
 
 from itertools import islice
 
+from confluent_kafka import Producer
+
 from benchmarks.agreement import compare, parse
 from benchmarks.capture import OLTP, OLTP_TABLES
 from benchmarks.debezium_engine import Debezium
@@ -23,6 +25,10 @@ def run(stand):
     stand.source.sql(OLTP_TABLES, f"CREATE TABLE bulk ({BULK_COLUMNS})")
     transactions, rows = stand.scaled(100_000), stand.scaled(1_000_000)
     with Broker(java_options=("-Xmx1g", "-XX:+UseParallelGC")) as broker:
+        # A new broker takes most of a second to create its transaction log, once in its life.
+        Producer(
+            {"bootstrap.servers": f"127.0.0.1:{broker.port}", "transactional.id": "first", "log_level": 0}
+        ).init_transactions(60)
         race(stand, broker, "OLTP", 4 * transactions, [OLTP.format(transactions=transactions)], "history")
         race(stand, broker, "Bulk", rows, bulk_inserts("bulk", rows), "bulk")
 

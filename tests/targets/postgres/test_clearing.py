@@ -1,5 +1,7 @@
 """What a copy keeps beyond the source's rows loses the values that come to be masked or excluded."""
 
+import re
+
 import pytest
 
 from tests.support.masks import KEYED, OTHER_KEY
@@ -133,6 +135,7 @@ def test_a_copy_that_keeps_rows_is_held_when_their_key_is_masked(pg_replicat, wa
         target.sql("DELETE FROM soft")
     else:
         mask(replicat, "email = HASH")
+        target.sql(*set(re.findall("DROP TABLE .*", sync(replicat, expect=3).output)))  # the held load's
     sync(replicat)
     expected = [(hashed, True)] if way_out == "delete" else [(1, False), (2, True)]
     assert target.sql("SELECT id, email IS NOT NULL FROM soft ORDER BY id") == expected

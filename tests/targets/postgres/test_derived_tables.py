@@ -239,9 +239,9 @@ def test_a_column_that_one_source_excludes_keeps_the_values_of_the_others(pg_rep
 
 def test_a_source_whose_column_another_has_displaced_is_not_green(pg_replicat):
     two_sources(pg_replicat)
-    pg_replicat.source.sql("ALTER TABLE a DROP v, ADD v text")
+    pg_replicat.source.sql("ALTER TABLE a DROP v, ADD v int")
     assert "its column v is written to v_old_2" in sync(pg_replicat, expect=3).output
-    pg_replicat.source.sql("ALTER TABLE b DROP v, ADD v text")
+    pg_replicat.source.sql("ALTER TABLE b DROP v, ADD v int")
     sync(pg_replicat)
 
 
