@@ -18,6 +18,11 @@ UNION SELECT proname || '()' FROM pg_proc p JOIN pg_trigger ON tgfoid = p.oid
 JOIN pg_class c ON c.oid = tgrelid WHERE relname ~ '^({EXCLUDED})'
 """
 """The types and trigger functions of excluded tables. The target has one only if another table needs it."""
+_OF_SAVED_ROWS = """
+SELECT typname FROM pg_type t JOIN pg_attribute ON atttypid IN (t.oid, typarray)
+JOIN pg_class c ON c.oid = attrelid WHERE relname ~ '^rep1_removed_' AND typname ~ '_old_[0-9]+$'
+"""
+"""The types that the source has replaced, and that stay until the rows which a merge has saved expire."""
 
 
 def _facts(connection, keeps_schemas, optional):
@@ -50,7 +55,7 @@ def _facts(connection, keeps_schemas, optional):
 
 def dump_difference(source, target, *, keeps_schemas, may_have_more):
     """Say how the target's dump differs from the source's, or return None."""
-    optional = {name for (name,) in source.execute(_OF_THE_EXCLUDED)}
+    optional = {name for (name,) in (*source.execute(_OF_THE_EXCLUDED), *target.execute(_OF_SAVED_ROWS))}
     expected, found = (_facts(end, keeps_schemas, optional) for end in (source, target))
     lines = [f"- {fact}" for fact in expected - found]
     lines += [f"+ {fact}" for fact in found - expected if not may_have_more]

@@ -250,11 +250,12 @@ def test_a_child_stays_with_its_renamed_parent_when_a_gap_explains_its_row(pg_re
     assert_twins(replicat)
 
 
-def test_a_parent_without_partitions_follows_a_type_that_is_replaced_under_its_name(pg_replicat):
+def test_a_parent_without_rows_follows_a_type_that_is_replaced_under_its_name(pg_replicat):
     replicat, source = pg_replicat, pg_replicat.source
     source.sql(
         "CREATE TYPE mood AS ENUM ('fine'); CREATE TABLE other (id int PRIMARY KEY)",
         "CREATE TABLE p (id int PRIMARY KEY, m mood) PARTITION BY RANGE (id)",
+        "CREATE TABLE below PARTITION OF p DEFAULT PARTITION BY RANGE (id)",
     )
     replicat.extract.register(LOADED)
     replicat.configure(TWIN).sync()

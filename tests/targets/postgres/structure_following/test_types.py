@@ -5,6 +5,8 @@ import pytest
 from tests.support.replicat import LOADED
 from yb_extract.model.structure import Kind, Member, SchemaObject
 from yb_extract.targets.postgres.structure.members import with_former_members
+from yb_extract.targets.postgres.structure.type_names import TypeNames
+from yb_extract.trail import Column, Layout
 
 
 def labels(server, name):
@@ -127,3 +129,11 @@ def test_attributes_are_recognized_after_a_recover_or_a_restore(id, now, ids):
 
     former = with_former_members(composite(id, now), composite("pg_type:1", {2: "a", 3: "b"}))
     assert [(member.id, member.name) for member in former.members] == list(zip(ids, "ab", strict=True))
+
+
+def test_an_array_of_a_type_that_the_target_lacks_is_not_taken_for_its_namesakes():
+    mood = (("public", "mood"),)
+    names = TypeNames([(100, "public.mood_old_1", mood), (200, "", mood)])
+    columns = (Column("old", 99, -1, "public.mood[]"), Column("new", 199, -1, "public.mood[]"))
+    translated = names.translated(Layout("public", "t", 1, columns, (), "f"))
+    assert [column.type_name for column in translated.columns] == ["public.mood_old_1[]", "public.mood[]"]

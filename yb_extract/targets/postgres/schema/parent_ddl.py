@@ -191,8 +191,13 @@ class ParentDdl:
             )
             await self._tables.creation.provide_needs(definition.needs)
             wanted, may_drop = _columns(structure, source), "DROPCOLUMN" in self._allowed
+            table = tables[record.target]
+            any_row = f"SELECT FROM {table.sql_name} LIMIT 1"
+            is_empty = (
+                table.is_partitioned and table.is_writable and not await transaction.connection.query(any_row)
+            )
             changes = _column_changes(
-                tables[record.target], record, wanted, definition.columns, may_drop=may_drop
+                table, record, wanted, definition.columns, is_empty=is_empty, may_drop=may_drop
             )
             refusal = await attempts.attempt(transaction, changes) if changes else ""
             self.note_refusal(record.source, refusal)
@@ -210,11 +215,12 @@ def _column_changes(
     wanted: Columns,
     definitions: dict[str, str],
     *,
+    is_empty: bool,
     may_drop: bool,
 ) -> list[str]:
     """Build the DDL for the source's changes since the record. Only a table with no rows loses anything."""
     types = {column.name: column.type_name for column in table.columns}
-    names, is_empty = {name for name, *_ in wanted.values()}, table.is_partitioned and not table.has_children
+    names = {name for name, *_ in wanted.values()}
     lost = {name for number, (name, *_) in record.columns.items() if number not in wanted} - names
     changes = [f"DROP {sql.name(name)}" for name in sorted(lost & types.keys()) if is_empty and may_drop]
     for number, (name, type_name, _) in wanted.items():

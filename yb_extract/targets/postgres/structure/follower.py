@@ -279,7 +279,9 @@ class StructureFollower:
     async def _update_type_names(self) -> None:
         transaction = self._transaction
         await transaction.applier.wait()
-        self._type_names = await TypeNames.read(transaction.connection, self._reconciler.links)
+        self._type_names = await TypeNames.read(
+            transaction.connection, self._reconciler.links, self._structures.newest
+        )
         for copy in transaction.copies.values():
             if copy.target and self._type_names.update(copy, transaction.tables.get(copy.target)):
                 self._tables.note(copy)

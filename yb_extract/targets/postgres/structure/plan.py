@@ -99,7 +99,11 @@ class Plan:
         """
         structure, found = self._structure, self._matching.found
         for link in structure if Kind.TABLE in self._matching.followed else ():
-            if link.kind is not Kind.ATTACHMENT or link.definition or link.id not in found:
+            if (
+                link.kind is not Kind.ATTACHMENT
+                or link.definition
+                or not found.keys() >= {link.id, link.parent}
+            ):
                 continue
             child, parent = found[link.parent], sql.name(*found[link.id].references or ())
             parts = structure.parts(structure.objects[link.parent], Kind.COLUMN, Kind.CHECK)

@@ -43,7 +43,10 @@ class TypeNames:
     """The target's present name of each linked type."""
 
     def __init__(self, types: Iterable[tuple[int, str, tuple[Name, ...]]] = ()) -> None:
-        """Take each type's OID at the source, its name as the target prints it, and all its past names."""
+        """Take each type's OID at the source, its name as the target prints it, and all its past names.
+
+        A type that the target has yet to get has "" for that name.
+        """
         self._by_oid: dict[int, str] = {}
         self._by_name: defaultdict[Name | None, list[int]] = defaultdict(list)
         for oid, printed, names in types:
@@ -52,7 +55,7 @@ class TypeNames:
                 self._by_name[name].append(oid)
 
     @classmethod
-    async def read(cls, connection: Connection, links: Links) -> "TypeNames":
+    async def read(cls, connection: Connection, links: Links, source: Structure) -> "TypeNames":
         types = [(link, link.target) for link in links.values() if link.target and link.target.kind in TYPES]
         if not types:
             return cls()
@@ -61,11 +64,10 @@ class TypeNames:
             f"""SELECT format_type(to_regtype(name), NULL) FROM unnest({names}) WITH ORDINALITY AS t(name, n)
                 ORDER BY n"""
         )
-        return cls(
-            (int(link.source.id.partition(":")[2]), printed, link.names)
-            for (link, _), [printed] in zip(types, rows, strict=True)
-            if printed
-        )
+        known = {o.id: ("", (o.qualified_name,)) for o in source if o.kind in TYPES}
+        linked = zip(types, rows, strict=True)
+        every = known | {link.source.id: (printed, link.names) for (link, _), [printed] in linked if printed}
+        return cls((int(id.partition(":")[2]), name, past) for id, (name, past) in every.items())
 
     def translated(self, layout: Layout) -> Layout:
         if not self._by_oid:
@@ -79,8 +81,9 @@ class TypeNames:
         name = self._by_oid.get(column.type_oid)
         if column.type_name.endswith("[]") and (oids := self._by_name.get(_parsed(column.type_name))):
             # The structure has no array types, but each is made together with its element type.
-            name = name or self._by_oid[min(oids, key=lambda oid: abs(oid - column.type_oid))] + "[]"
-        if name is None or name == column.type_name:
+            element = self._by_oid[min(oids, key=lambda oid: abs(oid - column.type_oid))]
+            name = name or (element and f"{element}[]")
+        if not name or name == column.type_name:
             return column
         plain = name if column.plain_type == column.type_name else column.plain_type
         return replace(column, type_name=name, plain_type=plain)
