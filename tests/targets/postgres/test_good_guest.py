@@ -30,7 +30,7 @@ def test_only_tables_that_the_trail_does_not_capture_are_written_in_its_source(r
     assert source.value("SELECT to_regclass('yb_extract.replicats')") is None
 
     replicat.configure(maps="MAP public.*, TARGET copy.*;\nMAP later.*, TARGET public.*;").start()
-    replicat.wait_until(lambda: replicat.table_status("t").get("state") == "live")
+    replicat.wait_until(lambda: source.value("SELECT to_regclass('copy.t')") and source.sql("TABLE copy.t"))
     assert source.sql("SELECT * FROM copy.t") == [(1,)]
     source.sql("CREATE SCHEMA later", "CREATE TABLE later.u (id int PRIMARY KEY)")
     extract.start()

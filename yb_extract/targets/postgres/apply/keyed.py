@@ -25,9 +25,8 @@ class KeyedStatements(TableStatements):
             yield from self._apply_in_load(effect)
             return
         yield from self._free_keys(effect.absent)
-        if effect.moves:  # a row whose key only changes its spelling is not in its own way
-            arrived = [tuple(row[field.place] for field in self._key) for row in effect.moves.values()]
-            yield from self._free_keys(arrived, self._has_same_text)
+        arrived = [tuple(row[field.place] for field in self._key) for row in effect.moves.values()]
+        yield from self._free_keys(arrived, effect.moves)
         yield from self._sum_keys([*effect.deletes, *effect.moves], -1)
         if self._destination.reusable and effect.inserts:
             yield from self._write(replace(effect, inserts={}))
@@ -65,16 +64,20 @@ class KeyedStatements(TableStatements):
                 yield self._require_absent(effect.inserts)
             yield self._insert(effect.inserts.values())
 
-    def _free_keys(self, keys: Collection[RawKey], only: str = "true") -> Iterator[ApplyStatement]:
-        """Remove the rows that were kept after their delete, since their keys are in use again."""
-        if not (keys and self._destination.reusable):
+    def _free_keys(self, keys: Collection[RawKey], old: Collection[RawKey] = ()) -> Iterator[ApplyStatement]:
+        """Remove the rows that were kept after their delete, since their keys are in use again.
+
+        `old` has the key that each row moves from. One that only changes its spelling is not in its own way.
+        """
+        if not (keys and (reusable := self._destination.reusable)):
             return
-        reusable = f"{self._destination.reusable} AND {only}"
-        yield from self._sum_found(keys, -1, only=reusable)
+        more = self._keys(old, "o") if old else {}
+        reusable += f" AND ({self._match(old, 'o')}) IS NOT TRUE" if old else ""
+        yield from self._sum_found(keys, -1, only=reusable, more=more)
         text = (
             f"DELETE FROM {self._table.only_name} t USING {VALUES} WHERE {self._match(keys)} AND {reusable}"
         )
-        statement = self._statement(text, self._keys(keys), 0, "any", growth=-1)
+        statement = self._statement(text, self._keys(keys) | more, 0, "any", growth=-1)
         statement.resolves_collisions = False
         yield statement
 
@@ -83,13 +86,22 @@ class KeyedStatements(TableStatements):
         return self._sum_found(keys, 1) if may_be_skipped else self._sum_keys(keys, 1)
 
     def _sum_found(
-        self, keys: Collection[RawKey], sign: int, deletes: bool = False, only: str = ""
+        self,
+        keys: Collection[RawKey],
+        sign: int,
+        deletes: bool = False,
+        only: str = "",
+        more: dict[str, list[bytes]] | None = None,
     ) -> Iterator[ApplyStatement]:
-        """Like `_sum_keys`, for those of the keys that the table has. `deletes` also deletes their rows."""
+        """Like `_sum_keys`, for those of the keys that the table has. `deletes` also deletes their rows.
+
+        `only` is a further condition, which may use `more` columns of values.
+        """
         fields, table = self._destination.summed, f"{self._table.only_name} t"
         if not (keys and fields):
             return
-        columns, match = self._keys(keys), self._match_replaced(keys) + f" AND {only}" * bool(only)
+        columns = self._keys(keys) | (more or {})
+        match = self._match_replaced(keys) + f" AND {only}" * bool(only)
         if self._destination.sums_by_server:
             hashed = hash_by_server(field.own_comparable for field in fields)
         else:
@@ -239,8 +251,5 @@ class KeyedStatements(TableStatements):
         In a load the key's text must match too, since a key that only compares equal belongs to another
         source row.
         """
-        return self._match(keys) + f" AND {self._has_same_text}" * (self._mode == CollisionMode.LOADING)
-
-    @property
-    def _has_same_text(self) -> str:
-        return same_text({f"v.k{number}": field for number, field in enumerate(self._key)})
+        is_same = same_text({f"v.k{number}": field for number, field in enumerate(self._key)})
+        return self._match(keys) + f" AND {is_same}" * (self._mode == CollisionMode.LOADING)
