@@ -18,6 +18,7 @@ from yb_extract.replicat.target import StoredPosition
 from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import FORMER_COPIES, CheckpointStore
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
 from yb_extract.trail.state import TableState
 
@@ -81,3 +82,21 @@ async def read(connection: Connection, store: CheckpointStore) -> dict[Name | No
             former = msgspec.json.decode(state or "", type=FormerCopy)
             found[former.copy.provenance.table].append(former)
     return found
+
+
+async def succeed(
+    transaction: TargetTransaction, formers: list[FormerCopy], copy: TableCopy, table: TargetTable
+) -> None:
+    """Give a copy what was known of its rows in this table, and take those records out of `formers`."""
+    committed = transaction.store.committed_position
+    position = transaction.reached or (Position.parse(committed) if committed else Position(0, 0, 0))
+    start, provenance = StoredPosition(transaction.trail_id, position), copy.provenance
+    for former in [one for one in formers if not one.copy.derivation.is_apart_from(copy.derivation)]:
+        if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
+            raise obstacle
+        former.copy.provenance.move_to(table)
+        provenance.inherit(former.copy.provenance)
+        provenance.newly_hidden |= {*provenance.masks, *provenance.withheld}
+        copy.former_removals |= former.copy.former_removals
+        formers.remove(former)
+        await transaction.run([former.deletion])

@@ -16,7 +16,6 @@ from yb_extract.model.row_batch import RowBatch, last_position
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.later_blocks import gets_name
 from yb_extract.replicat.table_condition import TableCondition
-from yb_extract.replicat.target import StoredPosition
 from yb_extract.targets.postgres import catalog, former_copies
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
@@ -260,7 +259,7 @@ class TargetTables:
         for source in (copy.provenance.relation_id, copy.lost_name) if _is_left_behind(copy) else ():
             self._left_behind[source][id(copy)] = copy
 
-    def tell_former_copies(self, event: TableEvent) -> None:
+    def tell_copies_left_behind(self, event: TableEvent) -> None:
         """Pass a table's masks and exclusions on to the copies that it, or its name, has left behind."""
         name = event.layout.qualified_name
         sources = (event.relation_id, name) if event.relation_id else ()
@@ -323,24 +322,8 @@ class TargetTables:
                 copy.provenance.inherit(other.provenance)
                 self._transaction.changed.add(other.source)
         if is_new and target in self._former:
-            await self._succeed_former_copies(copy, table)
+            await former_copies.succeed(self._transaction, self._former[table.name], copy, table)
         return table
-
-    async def _succeed_former_copies(self, copy: TableCopy, table: catalog.TargetTable) -> None:
-        """Take over what an unregistered Replicat knew of the copy's rows in this table."""
-        transaction, committed = self._transaction, self._transaction.store.committed_position
-        position = transaction.reached or (Position.parse(committed) if committed else Position(0, 0, 0))
-        start, formers = StoredPosition(transaction.trail_id, position), self._former[table.name]
-        for former in [one for one in formers if not one.copy.derivation.is_apart_from(copy.derivation)]:
-            if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
-                raise obstacle
-            former.copy.provenance.move_to(table)
-            copy.provenance.inherit(former.copy.provenance)
-            copy.provenance.newly_hidden |= copy.provenance.masks.keys()
-            copy.provenance.newly_hidden |= copy.provenance.withheld
-            copy.former_removals |= former.copy.former_removals
-            formers.remove(former)
-            await transaction.run([former.deletion])
 
     async def before_shared_ddl(self, copy: TableCopy) -> None:
         """Have the other copies in the copy's table look at it again, if its DDL is about to change that."""

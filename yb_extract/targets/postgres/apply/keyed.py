@@ -25,8 +25,7 @@ class KeyedStatements(TableStatements):
             yield from self._apply_in_load(effect)
             return
         yield from self._free_keys(effect.absent)
-        arrived = [tuple(row[field.place] for field in self._key) for row in effect.moves.values()]
-        yield from self._free_keys(arrived, effect.moves)
+        yield from self._free_keys(list(map(self._key_of, effect.moves.values())), effect.moves)
         yield from self._sum_keys([*effect.deletes, *effect.moves], -1)
         if self._destination.reusable and effect.inserts:
             yield from self._write(replace(effect, inserts={}))
@@ -39,7 +38,7 @@ class KeyedStatements(TableStatements):
 
     def _apply_in_load(self, effect: NetEffect) -> Iterator[ApplyStatement]:
         """Apply changes to a table that may lack their rows yet, and sum only the keys that come and go."""
-        arrived = {tuple(row[field.place] for field in self._key) for row in effect.moves.values()}
+        arrived = set(map(self._key_of, effect.moves.values()))
         yield from self._sum_found({*effect.deletes, *effect.absent, *effect.moves, *arrived}, -1)
         yield from self._write(replace(effect, inserts={}))
         yield from self._sum_found(arrived, 1)
@@ -48,6 +47,9 @@ class KeyedStatements(TableStatements):
             yield from self._sum_found(effect.inserts, -1, deletes=not keeps_rows)
             yield from self._upsert(effect.inserts) if keeps_rows else [self._insert(effect.inserts.values())]
         yield from self._sum_inserted(effect.inserts)
+
+    def _key_of(self, row: RawRow) -> RawKey:
+        return tuple(row[field.place] for field in self._key)
 
     def _write(self, effect: NetEffect) -> Iterator[ApplyStatement]:
         if effect.deletes:
@@ -146,7 +148,7 @@ class KeyedStatements(TableStatements):
         return self._statement(text, self._keys(keys), 0)
 
     def _move(self, moves: dict[RawKey, RawRow]) -> Iterator[ApplyStatement]:
-        arrived = {tuple(row[field.place] for field in self._key): row for row in moves.values()}
+        arrived = {self._key_of(row): row for row in moves.values()}
         if not self._destination.refuses_duplicates:
             # A key that only changes its spelling, as citext's can, is not in its own way.
             both = self._keys(arrived, "k") | self._keys(moves, "o")

@@ -19,7 +19,7 @@ from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.retyping import run_in_steps
 from yb_extract.targets.postgres.connection import Unalterable
 from yb_extract.targets.postgres.load import checksum_checks
-from yb_extract.targets.postgres.load.reloads import MergeHeld, Reloads
+from yb_extract.targets.postgres.load.reloads import MergeHeld, Reloads, deletion_advice
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy, scope_condition
@@ -213,6 +213,5 @@ def _unclearable(table: TargetTable, column: TargetColumn, cause: str, rows: str
     return MergeHeld(
         f"{table.display_name} keeps rows from before its masks, exclusions or MAP changed, and their "
         f"{display_name(column.name)} cannot be cleared, as {cause}",
-        "undo the change; or copy what you need of those rows elsewhere, run "
-        f"DELETE FROM {table.only_name} WHERE {rows}, and start the Replicat again",
+        f"undo the change; or {deletion_advice(table, rows)}",
     )

@@ -38,6 +38,12 @@ class MergeHeld(YbxError):
         super().__init__(Code.NOT_ALLOWED, message, fix)
 
 
+def deletion_advice(table: TargetTable, rows: str) -> str:
+    """Say how to release a merge that the kept rows which meet a condition are holding."""
+    deletion = f"DELETE FROM {table.only_name} WHERE {rows}"
+    return f"copy what you need of those rows elsewhere, run {deletion}, and start the Replicat again"
+
+
 def _foreign_rows(table: TargetTable, rows: int, own: RowChecksum | None) -> MergeHeld:
     """Build the error for a table that does not match its `RowChecksum`. `rows` is its row count."""
     perhaps = f"{table.display_name} may hold rows that the Replicat did not write"
@@ -123,8 +129,7 @@ class Reloads:
             raise MergeHeld(
                 f"{table.display_name} keeps rows from before {display_name(unfilled[0])} was added, which "
                 "now tells rows apart, so the load would double them",
-                "copy what you need of those rows elsewhere, run "
-                f"DELETE FROM {table.only_name} WHERE {rows.scope}, and start the Replicat again",
+                deletion_advice(table, rows.scope),
             )
         self._own_rows[copy.source] = RowChecksum()
 

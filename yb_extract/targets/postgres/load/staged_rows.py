@@ -134,12 +134,12 @@ def rekey(copy: TableCopy, *, was_keyed: bool) -> list[str]:
     table = sql.name(SCHEMA, copy.staging)
     former = former_id(max(len(copy.former_keys) - 1, 0), "id")
     tombstones = f"UPDATE {table} SET id = {former}, cells = NULL WHERE copies = 0 AND cells IS NOT NULL"
-    values = cells_of(copy.staged_columns, "cells")
     unknown = [f"DELETE FROM {table} s WHERE {IS_PARTIAL}"] * copy.has_staged_changes
     if was_keyed and copy.layout.key:
         # A row's new id may be another's old one. None starts with this byte.
         ids = ("'\\x80' || id", staged_id(copy, "cells"))
         return [tombstones, *unknown, *(f"UPDATE {table} SET id = {new} WHERE copies > 0" for new in ids)]
+    values = cells_of(copy.staged_columns, "cells")
     cells = array_of(values[cell.name] if cell.name else "NULL" for cell in copy.staged_columns)
     row_id = staged_id(copy, "cells")
     copies = "(copies > 0)::int" if copy.layout.key else "greatest(copies, 0)"
