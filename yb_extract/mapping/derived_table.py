@@ -17,13 +17,9 @@ from yb_extract.model.derived import UNDERIVED, Derivation, Scope, derived_name
 from yb_extract.model.layout import ColumnChange, Layout, display_name
 from yb_extract.model.position import Position
 from yb_extract.model.records import Boundary, ChangeOp
+from yb_extract.model.refusals import INCOMPLETE
 from yb_extract.model.row_batch import RowBatch
-from yb_extract.model.row_codec import (
-    RAW_NULL,
-    ROW_PREFIX_BYTES,
-    encode_copy_field,
-    encode_values,
-)
+from yb_extract.model.row_codec import RAW_NULL, encode_copy_field, new_row_message
 
 PARTITION_COLUMN = "source_partition"
 """Says which partition a row is from, so that a load of one leaves the others' rows alone."""
@@ -292,7 +288,10 @@ class DerivedTable:
         return self.route.rule_for("truncate") is not None and not converts_deletes
 
     def rows(self, batch: RowBatch, commit: Transaction | Boundary | None = None) -> list[RowBatch]:
-        """Return the table's rows for some of its source's. Each has the position of the one it is from."""
+        """Return the table's rows for some of its source's. Each has the position of the one it is from.
+
+        A partial change that lacks a value which the MAP needs comes back as refused.
+        """
         if not (compiled := self._by_operation.get(batch.op)):
             return []
         mapping, layout, commit = compiled.mapping, self.layout, commit or NO_TRANSACTION
@@ -302,17 +301,17 @@ class DerivedTable:
         if not (for_new_keys or batch.is_partial):
             return mapping.apply(batch, commit, layout)
         result: list[RowBatch] = []
-        for part in split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
-            is_bare = batch.is_partial and part.op == "delete" and self.route.is_history
-            if is_bare and mapping.filter_reads.issubset(mapping.source_key):
-                part = with_nulls(part)
-            try:
-                result += (for_new_keys if for_new_keys and part.op == "insert" else mapping).apply(
-                    part, commit, layout
-                )
-            except RowIncomplete:
-                if not batch.is_partial:  # if it is, the rest of its row was lost in a gap
-                    raise
+        try:
+            for part in split_at_key_changes(batch, mapping.source_key) if for_new_keys else [batch]:
+                is_bare = batch.is_partial and part.op == "delete" and self.route.is_history
+                if is_bare and mapping.filter_reads.issubset(mapping.source_key):
+                    part = with_nulls(part)
+                applied = for_new_keys if for_new_keys and part.op == "insert" else mapping
+                result += applied.apply(part, commit, layout)
+        except RowIncomplete:
+            if not batch.is_partial:
+                raise
+            result.append(structs.replace(batch, table=self.name, refusal=INCOMPLETE))
         return result
 
     def filters_by(self, columns: tuple[str, ...]) -> bool:
@@ -331,8 +330,7 @@ class DerivedTable:
         if is_load:
             row = b"\t".join(map(encode_copy_field, values))
         else:
-            raw = [RAW_NULL if value is None else value.encode() for value in values]
-            row = b"I".ljust(ROW_PREFIX_BYTES, b"\0") + b"N" + len(raw).to_bytes(2) + encode_values(raw)
+            row = new_row_message(b"I", [RAW_NULL if value is None else value.encode() for value in values])
         return RowBatch("load" if is_load else "insert", position, self.layout, self.name, names, [row])
 
 

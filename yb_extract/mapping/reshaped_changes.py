@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.model.records import damaged_row
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.model.row_codec import (
@@ -39,8 +40,9 @@ def split_at_key_changes(updates: RowBatch, key: tuple[str, ...]) -> Iterator[Ro
             yield updates.part(start, index)
         one, start = updates.part(index, index + 1), index + 1
         yield structs.replace(one, op="delete", rows=[b"D" + message[1:new_start]])
-        if RAW_NOT_SENT not in new:  # or else the row is partial, and only the load can bring it
-            insert = b"I" + message[1:ROW_PREFIX_BYTES] + message[new_start:]
-            yield structs.replace(one, op="insert", rows=[insert])
+        if RAW_NOT_SENT in new:
+            raise RowIncomplete("inserting the row under its new key", updates.layout)
+        insert = b"I" + message[1:ROW_PREFIX_BYTES] + message[new_start:]
+        yield structs.replace(one, op="insert", rows=[insert])
     if start < len(updates.rows):
         yield updates.part(start)

@@ -9,7 +9,7 @@ class GapCause(StrEnum):
     MISSED_CHANGES = "missed_changes"
     """The table is still captured, and a load makes its copy correct again."""
     COLUMNS_HIDDEN = "columns_hidden"
-    """Its masks or exclusions have changed, so a copy needs a load. The trail has missed no change."""
+    """Its masks or captured columns have changed, so a copy needs a load. The trail has missed no change."""
     DROPPED = "dropped"
     RENAMED = "renamed"
     """The name's last gap. If the table goes on with no break, `renamed_to` has its new name."""

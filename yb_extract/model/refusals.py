@@ -24,6 +24,19 @@ class Refusal(Struct, frozen=True):
         return cls("exceptions table" if response.endswith("EXCEPTION") else "discard file", sqlstate, cause)
 
 
+_NOT_READY = "55000"
+"""The SQLSTATE for an object that is not in the state that an operation needs."""
+
+
+def before_load(cause: str) -> Refusal:
+    """Return the refusal of a change that a copy cannot take until it is loaded."""
+    return Refusal("discard file", _NOT_READY, cause)
+
+
+INCOMPLETE = before_load("it lacks values that the copy needs, and no load had brought its row yet")
+"""Before a copy's first load such a change is no loss, since the copy begins with what that load brings."""
+
+
 class Discards(Struct, frozen=True):
     """The changes that a copy lacks, since it was last loaded, emptied or compared."""
 

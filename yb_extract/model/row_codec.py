@@ -175,6 +175,11 @@ def encode_values(values: Iterable[bytes]) -> bytes:
     )
 
 
+def new_row_message(letter: bytes, row: RawRow) -> bytes:
+    """Return an Insert or Update message of our own making, which has only a new row."""
+    return letter.ljust(ROW_PREFIX_BYTES, b"\0") + b"N" + len(row).to_bytes(2) + encode_values(row)
+
+
 def project_message(message: bytes, kept: Sequence[bool]) -> bytes:
     """Return the message with only the values of the kept columns, in its old row too."""
     values, offset, size = [message[:ROW_PREFIX_BYTES]], ROW_PREFIX_BYTES, len(message)

@@ -21,7 +21,7 @@ from yb_extract.model.derived import Derivation, derived_name, source_of
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import Boundary, micros_from_time
-from yb_extract.model.refusals import Refusal
+from yb_extract.model.refusals import Refusal, before_load
 from yb_extract.model.row_batch import RowBatch, TrailItem
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.group import ReplicatGroup
@@ -31,9 +31,6 @@ from yb_extract.trail import Position, TableEvent, TrailReader
 from yb_extract.trail.state import Table, TableState
 
 log = logging.getLogger(__name__)
-
-_NOT_READY = "55000"
-"""The SQLSTATE for an object that is not in the state that an operation needs."""
 
 
 class MappingStage:
@@ -128,7 +125,7 @@ class MappingStage:
         elif table.route.is_history and table.name in self._skipped:
             cause = "it came between a row that the history could not take and a load"
         if cause:
-            return [replace(batch, table=table.name, refusal=Refusal("discard file", _NOT_READY, cause))]
+            return [replace(batch, table=table.name, refusal=before_load(cause))]
         return self._rows(table, batch, commit)
 
     def _rows(

@@ -78,7 +78,7 @@ class KeptRows(Struct):
     masks: dict[int, Mask | None] = field(name="masks", default_factory=dict)
     """Each column's mask in the current shape."""
     has_erased: bool = field(name="has_erased", default=False)
-    """Whether a row may have RAW_NOT_SENT for a value whose mask has changed, until a load ends."""
+    """Whether a row may have RAW_NOT_SENT where a mask or an exclusion has changed, until a load ends."""
 
     @property
     def prefix(self) -> bytes:
@@ -95,6 +95,13 @@ class KeptRows(Struct):
             if change.kind == "add" and not change.old_rows_unknown and change.column in layout.column_names:
                 number = numbers[layout.column_names.index(change.column)]
                 self.old_rows[number] = RAW_NULL if change.old_rows is None else change.old_rows.encode()
+
+    def erase_unknown_values(self) -> None:
+        """Count as erased each value that a row of an earlier shape lacks, so that its others stay known."""
+        added = {number for shape in self.shapes for number in self.shapes[-1] if number not in shape}
+        if unknown := added - self.old_rows.keys():
+            self.old_rows |= dict.fromkeys(unknown, RAW_NOT_SENT)
+            self.has_erased = True
 
 
 class RowConverter:

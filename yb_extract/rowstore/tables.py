@@ -8,7 +8,7 @@
 | `gap`, or a `layout` that excludes a column       | are erased, and not known                           |
 | a rename, or any other `layout`                   | stay, under their new name, columns and key         |
 
-With `follows_stale`, a new mask or exclusion erases only the values that it hides, since no change is missed.
+With `follows_stale`, a changed mask or exclusion costs only that column's values, since no change is missed.
 """
 
 from collections.abc import Callable
@@ -146,6 +146,8 @@ class StoredTables:
             table = tables.setdefault(name, StoredTable())
             if not (self._follows_stale and event.cause is GapCause.COLUMNS_HIDDEN):
                 self.forget(table, "the trail has a gap for it, and no whole load since")
+            elif table.rows:
+                table.rows.erase_unknown_values()
             if self._follows_stale and event.state == "stale" and not table.rows:
                 self._begin(self.under(event.layout), event.layout, is_loading=True)
             # A reader that starts inside a load gets a gap that is not in the trail, so others lack it.

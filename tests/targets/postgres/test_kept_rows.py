@@ -37,6 +37,12 @@ def wait(replicat):
     return replicat.catch_up(expect=3)
 
 
+def lacking(run):
+    """Return how many changes each copy lacks, by a command's report."""
+    counts = re.findall(r"in public.(\w+) is live, but not right: .* skipped: (\d)", run.output)
+    return {table: int(count) for table, count in counts}
+
+
 def soft(target):
     return target.sql("SELECT id, n, gone IS NULL FROM soft ORDER BY id")
 
@@ -112,7 +118,7 @@ def test_after_a_gap_a_copy_takes_what_each_change_tells_and_makes_nothing_up(pg
     source.sql("INSERT INTO t VALUES (3, 'x', 3)", RETYPE, *passing(2)[1:], "DELETE FROM t WHERE id = 3")
     wait(replicat)
     between = source.value("SELECT now()")
-    load(replicat)
+    assert lacking(load(replicat, expect=3)) == {"before": 1}
     assert history(target, "trail_operation, id, n")[-3:] == [
         ("UPDATE", 2, 102),
         ("DELETE", 2, 102),
@@ -228,9 +234,7 @@ def test_changes_that_come_while_a_map_does_not_fit_are_discarded_and_not_green(
     begin(replicat, with_colmap(ALL, "USEDEFAULTS, twice = 2 * n"))
     source.sql("ALTER TABLE t DROP n", "INSERT INTO t VALUES (3, 'x')", "DELETE FROM t WHERE id = 3")
     sync(replicat, expect=3)
-    said = sync(replicat.configure(maps=ALL), expect=3).output
-    counts = re.findall(r"in public.(\w+) is live, but not right: .* skipped: (\d)", said)
-    assert dict(counts) == {"history": "2", "soft": "2", "archive": "1"}
+    assert lacking(sync(replicat.configure(maps=ALL), expect=3)) == {"history": 2, "soft": 2, "archive": 1}
     lines = [json.loads(line) for line in replicat.run("discards").stdout.splitlines()]
     assert [line["op"] for line in lines] == ["insert"] * 3 + ["delete"] * 2
     assert lines[0]["after"] == {"id": "3", "email": "x"}
@@ -301,7 +305,7 @@ def test_a_row_that_changes_its_key_keeps_the_big_value_that_was_not_sent(pg_rep
     source.sql(RETYPE, "UPDATE t SET n = 22")
     wait(replicat)
     source.sql(f"UPDATE t SET id = {new_key}", "DELETE FROM t")
-    load(replicat)
+    assert lacking(load(replicat, expect=3)) == {"history": 2, "soft": 1 if new_key == 1 else 2}
     assert target.sql("SELECT id, length(email) FROM archive WHERE n = 22") == [(new_key, 9000)]
     assert target.sql("SELECT n, length(email), gone IS NULL FROM soft WHERE id = 2") == [(22, 9000, False)]
 
@@ -331,3 +335,82 @@ def test_a_change_that_a_filter_cannot_judge_after_another_mask_is_discarded(pg_
     replicat.source.sql("DELETE FROM t")
     wait(replicat)
     assert "discarded or skipped: 1" in load(replicat, expect=3).output
+
+
+def discarded(replicat):
+    lines = map(json.loads, replicat.run("discards").stdout.splitlines())
+    return [(line["op"], line.get("after")) for line in lines]
+
+
+@pytest.mark.parametrize("maps", [HISTORY, SOFT, ARCHIVE])
+def test_a_change_that_lacks_what_a_gap_has_lost_is_discarded_and_not_green(pg_replicat, maps):
+    replicat, source = pg_replicat, pg_replicat.source
+    begin(replicat, maps.replace(";", ", WHERE (n > 0);"), f"{WAITING}TABLE public.t;")
+    source.sql(RETYPE, *passing(2)[1:])
+    wait(replicat)
+    assert "discarded or skipped: 1" in load(replicat, expect=3).output
+    assert discarded(replicat) == [("update", {"id": "2", "email": "secret2", "n": "102"})]
+    replicat.run("compare", "--repair", expect=1)
+    sync(replicat)
+
+
+def test_a_partial_change_before_the_first_load_is_no_loss(replicat_between):
+    replicat = replicat_between("2025.2")
+    source = replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int)")
+    source.sql("INSERT INTO t VALUES (1, 'x', 1), (2, 'x', 2)")
+    replicat.extract.register("NOAUTORELOAD\nTABLE public.t;")
+    source.sql("UPDATE t SET n = 5", "DELETE FROM t WHERE id = 1")
+    replicat.configure(maps=ALL)
+    load(replicat)
+    assert history(replicat.target, "trail_operation, id, n")[-1] == ("INSERT", 2, 5)
+    assert (archive(replicat.target), discarded(replicat)) == ([(2, 5)], [])
+
+
+def with_big_email(replicat, maps):
+    begin(replicat, maps, f"{WAITING}TABLE public.t;")
+    source = replicat.source
+    source.sql("ALTER TABLE t ALTER email SET STORAGE EXTERNAL", "UPDATE t SET email = repeat('z', 9000)")
+    replicat.sync()
+
+
+def test_a_partial_change_of_a_row_that_the_target_never_had_is_discarded(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    with_big_email(replicat, ARCHIVE)
+    source.sql("ALTER TABLE t ALTER n TYPE bigint USING n + 1")
+    replicat.target.sql("DELETE FROM archive WHERE id = 2")
+    source.sql(*passing(2)[1:])
+    wait(replicat)
+    assert "discarded or skipped: 1" in load(replicat, expect=3).output
+    assert discarded(replicat) == [("update", {"id": "2", "n": "103"})]
+
+
+def test_a_partial_row_that_a_new_key_finds_in_a_held_load_is_discarded(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    with_big_email(replicat, ARCHIVE)
+    source.sql("ALTER TABLE t ALTER n TYPE text USING 'no number ' || n", "UPDATE t SET n = 'last'")
+    source.sql("DELETE FROM t")
+    target.sql("CREATE VIEW in_the_way AS SELECT n FROM archive", "INSERT INTO archive VALUES (9, 'dba', 9)")
+    wait(replicat)
+    assert "is held" in load(replicat, expect=3).output
+    source.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, n)")
+    replicat.sync(expect=3)
+    assert discarded(replicat) == [("update", {"id": "2", "n": "last"})]
+
+
+@pytest.mark.parametrize("clause", ["COLSEXCEPT (email)", "MASK (email = HASH)", "MASK (email = LAST 1)"])
+def test_no_change_is_missed_when_a_mask_or_an_exclusion_is_lifted(replicat_between, clause):
+    replicat = replicat_between("2025.2")
+    source, target, extract = replicat.source, replicat.target, replicat.extract
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int)")
+    source.sql("INSERT INTO t VALUES (1, 'secret1', 1), (2, 'secret2', 2)")
+    extract.register(f"{WAITING}TABLE public.t, {clause};")
+    replicat.configure(maps=HISTORY.replace(";", ", WHERE (n > 0);")).sync()
+    source.sql("UPDATE t SET n = 11, email = 'secret' WHERE id = 1", "UPDATE t SET email = 'x' WHERE id = 1")
+    extract.configure(f"{WAITING}TABLE public.t;").catch_up(expect=3)
+    source.sql(*passing(2)[1:])
+    load(replicat)
+    changes = [row for row in history(target, "trail_operation, id, n") if row[0] in ("UPDATE", "DELETE")]
+    assert changes == [("UPDATE", 1, 11), ("UPDATE", 1, 11), ("UPDATE", 2, 102), ("DELETE", 2, 102)]
+    assert "secret" not in everything(target)
+    replicat.run("compare")

@@ -23,7 +23,7 @@ class Projections:
     """Finds the column lists that apply to a table, and records renames so that the lists still apply."""
 
     def __init__(self, rules: Iterable[TableRule], aliases: Aliases, secret: Secret) -> None:
-        self._secret = secret
+        self.secret = secret
         listing = [rule for rule in rules if rule.listed_columns or rule.filters or rule.tokens]
         self._rules = TableRules(listing) if listing else None
         self._listed = {name for rule in listing for name in rule.filtering_columns}
@@ -66,7 +66,7 @@ class Projections:
         for listed, alias in (pair for name in family for pair in self._columns.get(name, ())):
             aliases[listed].add(alias)
         barred = {pair for name in family for pair in self._barred.get(name, ())}
-        return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self._secret)
+        return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self.secret)
 
     def _family(self, names: Sequence[Name]) -> list[Name]:
         family = list(names)

@@ -105,13 +105,19 @@ def key_attnums(layout: Layout) -> list[int | None]:
     return [by_name[name] for name in layout.key]
 
 
-def unexplained_values(before: Layout, last_attnum: int, after: Layout) -> str | None:
+def revealed(before: Layout, last_attnum: int, after: Layout) -> list[str]:
+    """Return the columns that the table has had for a while, and that readers get only from now on."""
+    if not (is_numbered(before) and is_numbered(after)):
+        return []
+    old = {column.attnum for column in before.columns}
+    return [c.name for c in after.columns if c.attnum not in old and (c.attnum or 0) <= last_attnum]
+
+
+def unexplained_values(before: Layout, after: Layout) -> str | None:
     """Return why rows that nobody wrote may read differently under `after`, even with no rewrite."""
     old = {column.attnum: column for column in before.columns}
     for column in after.columns:
         was = old.get(column.attnum)
-        if was is None and (column.attnum or 0) <= last_attnum:
-            return f"column {column.name} is sent now and was not before"
         if was and was.type_oid != column.type_oid and {was.type_oid, column.type_oid} != {_TEXT, _VARCHAR}:
             return f"column {column.name} changed its type"
         if was and was.money_decimals != column.money_decimals:

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from yb_extract.extract.schema import layouts, projection
+from yb_extract.extract.schema import column_matching, layouts, projection
 from yb_extract.extract.schema.eligibility import Eligibility
 from yb_extract.extract.schema.renames import Lineage, Renames
 from yb_extract.extract.table_states import TableStates, renamed_to
 from yb_extract.model.causes import GapCause
-from yb_extract.model.layout import Layout, display_name
+from yb_extract.model.layout import ColumnChange, Layout, display_name
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.trail.state import Table
 
@@ -90,6 +90,10 @@ def successor(
         return layout
     if ahead and layouts.may_be_rewritten(known.fingerprint, ahead):
         layout = _with_unknown_old_rows(layout)
+    if revealed := column_matching.revealed(known.layout, known.last_attnum, layout):
+        unknown = {name: ColumnChange("add", name, old_rows_unknown=True) for name in revealed}
+        changes = (unknown.get(c.column, c) if c.kind == "add" else c for c in layout.changes)
+        layout = replace(layout, changes=tuple(changes))
     captured = {column.attnum for column in layout.columns}
     lost = [column.name for column in known.layout.columns if column.attnum not in captured]
     return projection.with_exclusions(lists.with_masked_old_rows(layout) if lists else layout, lost, lists)

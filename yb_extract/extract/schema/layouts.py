@@ -93,7 +93,7 @@ def layout_doubt(known: Table, layout: Layout) -> str | None:
         return AMBIGUOUS
     if known.state == TableState.LOADING and _key_changed(known.layout, layout):
         return "its key changed while it was being loaded"
-    return column_matching.unexplained_values(known.layout, known.last_attnum, layout)
+    return column_matching.unexplained_values(known.layout, layout)
 
 
 def catalog_doubt(

@@ -83,6 +83,8 @@ def hiding(before: Table, after: Table) -> str | None:
     hidden = withheld_attnums(after)
     if names := [display_name(column.name) for column in before.layout.columns if column.attnum in hidden]:
         return f"the parameter file now leaves out {', '.join(names)}"
+    if names := column_matching.revealed(before.layout, before.last_attnum, after.layout):
+        return f"column {names[0]} is sent now and was not before"
     was = {column.attnum: column.mask for column in before.layout.columns}
     for column in after.layout.columns:
         if (old := was.get(column.attnum, column.mask)) != column.mask:
@@ -125,6 +127,8 @@ class ColumnLists:
     borrowed: Sequence[TableRule] = ()
     """The statements for the tables that this one inherits from, or may be a copy of."""
     secret: Secret = _no_secret
+    removed_masks: tuple[tuple[str, Mask], ...] = ()
+    """The masks that the statements no longer have, and that still hold for these columns."""
 
     @property
     def all_rules(self) -> tuple[TableRule, ...]:
@@ -156,6 +160,7 @@ class ColumnLists:
         listed = sorted((pair for r in self.all_rules for pair in r.masks), key=lambda p: strictness(p[1]))
         by_name = {alias: mask for name, mask in reversed(listed) for alias in folded(self.names(name))}
         found = {name: by_name[name.casefold()] for name in names if name.casefold() in by_name}
+        found |= {name: mask for name, mask in self.removed_masks if name in names and name not in found}
         for name in self.withheld(found):
             del found[name]
         return found

@@ -5,6 +5,7 @@ reading shows everything else, and goes to the `ReadingReconciler` in `readings`
 `CatalogPoller` makes both calls, and `TableStates` writes the outcome.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -126,6 +127,7 @@ class RelationCache:
             self._muted.add(known.relation_id)
             self._states.mark_stale(known, layouts.AMBIGUOUS)
             return
+        lists = self._with_removed_masks(lists, known, source) or lists
         # Old rows may have another column under a listed name, so only a catalog reading lets one back in.
         narrowed = (lists or projection.NO_LISTS).narrow(source, projection.withheld_attnums(known))
         if lists and ahead and not lists.has_unique_key(layouts.catalog_layout(ahead)):
@@ -135,8 +137,8 @@ class RelationCache:
             return
         masked = {column.attnum for column in known.layout.columns if column.mask}
         if any(column.attnum in masked and not column.mask for column in narrowed.columns):
-            self._muted.add(known.relation_id)  # likewise, only a catalog reading lifts a mask
-            self._states.mark_stale(known, "one of its masks was removed")
+            self._muted.add(known.relation_id)
+            self._states.mark_stale(known, "a mask was removed, and cannot be applied to its backlog")
             return
         self._lists[known.relation_id] = lists
         layout = successor(known, narrowed, lists, ahead)
@@ -148,6 +150,24 @@ class RelationCache:
         self._writer.update(
             table, projection.doubt(known, table) or layouts.layout_doubt(known, layout) or foreseen
         )
+
+    def _with_removed_masks(
+        self, lists: projection.ColumnLists | None, known: Table, source: Layout
+    ) -> projection.ColumnLists | None:
+        """Add the masks that the table has had, if they still fit. Only a catalog reading lifts one.
+
+        The backlog may have values that were erased at the source before their mask was removed.
+        """
+        settings, lists = self._eligibility.settings, lists or projection.NO_LISTS
+        had = {c.attnum: c.mask for c in known.layout.columns if c.mask}
+        hidden = lists.hidden(source.column_names) if had else ()
+        removed = tuple(
+            (c.name, had[c.attnum]) for c in source.columns if c.attnum in had and c.name not in hidden
+        )
+        if not removed or (any(mask.kind == "HASH" for _, mask in removed) and not settings.mask_key):
+            return None
+        lists = dataclasses.replace(lists, removed_masks=removed, secret=self._projections.secret)
+        return None if lists.misfit(source, lists.narrow(source), self._dialect) else lists
 
     def _misfit(
         self, lists: projection.ColumnLists, source: Layout, narrowed: Layout, ahead: CatalogTable | None

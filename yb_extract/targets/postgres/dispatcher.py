@@ -180,7 +180,7 @@ class Dispatcher:
         return []
 
     async def _leave_out(self, batch: RowBatch, refusal: Refusal) -> None:
-        if self._tables.copies[batch.table].target:
+        if self._tables.copies[batch.table].misses(refusal):
             await self._applier.wait()
             self._applier.leave_out(batch, refusal)
             await self._applier.write_refused()

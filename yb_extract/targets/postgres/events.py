@@ -7,7 +7,7 @@ from yb_extract.model.row_batch import RowBatch, TrailItem
 from yb_extract.model.structure import Structure
 from yb_extract.postgres.errors import ServerError
 from yb_extract.replicat.table_condition import TableCondition
-from yb_extract.targets.postgres.load import staged_rows
+from yb_extract.targets.postgres.load import staged_rows, staging
 from yb_extract.targets.postgres.load.loads import Loads
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.renames import TableRenames
@@ -18,7 +18,7 @@ from yb_extract.targets.postgres.schema.trees import Trees
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.transaction import TargetTransaction
-from yb_extract.trail import TableEvent
+from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
 
 
@@ -102,7 +102,7 @@ class TableEvents:
         tables.tell_copies_left_behind(event)
         tables.follow_parents(copy, event.partition_of)
         if copy.staging and copy.staged_key != old_key:
-            await self._rekey(copy, was_keyed=was_keyed)
+            await self._rekey(copy, event.position, was_keyed=was_keyed)
         due = copy.condition.after(event)
         if event.op == "gap":
             tables.hold(copy, due)
@@ -186,7 +186,9 @@ class TableEvents:
             return False
         return self._tables.route(copy).failures.handles_collisions or copy.is_loading_in_place
 
-    async def _rekey(self, copy: TableCopy, *, was_keyed: bool) -> None:
+    async def _rekey(self, copy: TableCopy, position: Position, *, was_keyed: bool) -> None:
+        if copy.has_staged_changes:  # a partial row names its row in the target by the old key
+            await staging.discard_partial_rows(self._transaction, copy, position)
         outcome = await self._transaction.attempt(staged_rows.rekey(copy, was_keyed=was_keyed))
         if isinstance(outcome, ServerError):
             self._tables.mark_stale(copy, "its load does not fit its new key, so it needs a reload")

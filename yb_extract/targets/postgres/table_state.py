@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import UNDERIVED, Derivation, Scope
 from yb_extract.model.names import Name
-from yb_extract.model.refusals import Discards
+from yb_extract.model.refusals import INCOMPLETE, Discards, Refusal
 from yb_extract.postgres import sql
 from yb_extract.replicat.table_condition import TableCondition, stale
 from yb_extract.targets.postgres.catalog import TargetTable
@@ -30,6 +30,8 @@ class TableCopy(Struct):
     state: TableState = field(name="state", default=TableState.LIVE)
     reason: str = field(name="reason", default="")
     is_loaded: bool = field(name="is_loaded", default=False)
+    awaits_first_load: bool = field(name="awaits_first_load", default=False)
+    """Whether the copy has yet to have all the source's rows for the first time."""
     may_lack_rows: bool = field(name="may_lack_rows", default=False)
     """Whether the source had rows when its capture began, so that somebody else must have filled the copy."""
     table_oid: int = field(name="table_oid", default=0)
@@ -216,6 +218,10 @@ class TableCopy(Struct):
             if name in key and self.provenance.is_remasked(attnum, self.derivation.inputs_of(name))
         }
 
+    def misses(self, refusal: Refusal) -> bool:
+        """Tell whether the copy is the worse for a change that is left out for this reason."""
+        return self.target is not None and not (refusal == INCOMPLETE and self.awaits_first_load)
+
     def record_sources(self, attnums: Collection[int] | None = None) -> None:
         """Add to the `provenance` what the layout writes to these target columns, or to all."""
         names = {binding.attnum: binding.applied_name for binding in self.bindings}
@@ -398,6 +404,7 @@ class TableCopy(Struct):
             self.source_numbers = {}
         self.is_load_staged = self.drops_indexes = self.is_admitted = self.may_lack_rows = False
         self.is_merging_early = False
+        self.awaits_first_load &= self.state != TableState.LIVE
         types = {column.name: column.type_name for column in self.layout.columns}
         for binding in self.bindings:
             binding.is_unfilled &= self.state != TableState.LIVE
@@ -415,7 +422,8 @@ class TableCopy(Struct):
         self.displaced, self.removals = "", {}
         self.misplaced, self.owes_drop, self.source_numbers = "", False, {}
         self.columns.forget_table()
-        self.is_loaded, self.has_foreign_rows, self.owes_ddl = False, False, True
+        self.is_loaded = self.has_foreign_rows = False
+        self.owes_ddl = self.awaits_first_load = True
 
     def reroute(self, target: Name | None) -> None:
         """Switch to the target of a changed MAP. It lacks the earlier rows, so the copy becomes stale."""

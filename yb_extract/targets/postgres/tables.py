@@ -112,6 +112,7 @@ class TargetTables:
         own = self._applier.own_rows.get(copy.source)
         route = self._replicat.routes.route(copy.source, copy.partition_of)
         departed = TableCopy(copy.layout, route.target if route else None, partition_of=copy.partition_of)
+        departed.awaits_first_load = True
         departed.enter(ending)
         self.put(departed, None)
         return own
@@ -232,7 +233,9 @@ class TargetTables:
 
     def _new_copy(self, first: TableEvent) -> TableCopy:
         route = self._replicat.routes.route(first.layout.qualified_name, first.partition_of)
-        return TableCopy(first.layout, route.target if route else None, may_lack_rows=not first.is_empty)
+        copy = TableCopy(first.layout, route.target if route else None, may_lack_rows=not first.is_empty)
+        copy.awaits_first_load = copy.may_lack_rows or first.op == "gap"
+        return copy
 
     def after_early_layouts(self, stored: dict[Name, TableCopy]) -> list[TableCopy]:
         """Return the stored copies that have early layouts in the open transaction, with those applied."""
@@ -381,6 +384,8 @@ class TargetTables:
         table = await self.creation.find(target)
         if table is None or (table.is_writable and not await self.creation.has_rows(copy.part_of(table))):
             self.mark_stale(copy, "its target lacks the rows that it had when its capture began")
+        else:
+            copy.awaits_first_load = False
         copy.may_lack_rows = False
 
     async def _prepare(self, copy: TableCopy, route: Route) -> Destination:

@@ -141,10 +141,13 @@ class Merge:
 
     async def _complete_partial_rows(self) -> None:
         """Give the staged updates that no loaded row has replaced their other values, from the target."""
-        async for step in staging.steps(self._transaction, self._copy):
+        copy = self._copy
+        async for step in staging.steps(self._transaction, copy):
             rows = f"{step} AND {IS_PARTIAL}"
             if await self._connection.query(f"SELECT FROM {self._sql.staging} s WHERE {rows} LIMIT 1"):
-                await self._run(self._sql.complete(rows))
+                if copy.derivation.soft_delete or not copy.is_truncated:
+                    await self._run([self._sql.complete(rows)])
+                await staging.discard_partial_rows(self._transaction, copy, self._position, step)
 
     async def _match_by_key(self) -> None:
         """Look each row of the target up among the staged ones, and then find those that it lacks."""

@@ -144,11 +144,9 @@ class MergeSql:
         is_unchanged = f"{stored}::{column.base_type} OPERATOR(pg_catalog.=) {value}"
         return f"CASE WHEN {is_unchanged} THEN {_as_cell(stored, column)} ELSE {text} END"
 
-    def complete(self, partial_rows: str) -> list[str]:
-        """Build the statements that complete partial rows. Those that the target lacks are not made up."""
-        copy, given_up = self._copy, f"DELETE FROM {self.staging} s WHERE {partial_rows}"
-        if copy.is_truncated and not copy.derivation.soft_delete:
-            return [given_up]
+    def complete(self, partial_rows: str) -> str:
+        """Build the statement that completes those partial rows which the target has."""
+        copy = self._copy
         names, staged = copy.layout.column_names, cells_of(copy.staged_columns, "s.cells")
         columns = {names[field.place]: field.column for field in (*self._fields, *self._computed)}
         own = {name: _exact_cell(f"t.{sql.name(column.name)}", column) for name, column in columns.items()}
@@ -164,7 +162,7 @@ class MergeSql:
         )
         origins = f"(SELECT s.id, {ORIGIN} AS key FROM {self.staging} s WHERE {partial_rows} OFFSET 0) o"
         rows = f"{origins}, {self._table.only_name} t WHERE s.id = o.id AND {keys}"
-        return [f"UPDATE {self.staging} s SET cells = {cells} FROM {rows}", given_up]
+        return f"UPDATE {self.staging} s SET cells = {cells} FROM {rows}"
 
     def match_target(self, condition: str) -> Iterator[str]:
         """Build the query that looks target rows up among the staged ones, and records the differences.

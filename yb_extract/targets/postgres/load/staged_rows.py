@@ -22,7 +22,7 @@ from uuid import uuid4
 from yb_extract.errors import YbxError
 from yb_extract.model.records import damaged_row
 from yb_extract.model.row_batch import RowBatch, all_rows, raw_images
-from yb_extract.model.row_codec import RAW_NOT_SENT, RAW_NULL, RawRow
+from yb_extract.model.row_codec import RAW_NOT_SENT, RAW_NULL, RawRow, new_row_message
 from yb_extract.postgres import sql
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.failed_row import is_text
@@ -120,6 +120,13 @@ def staged_id(copy: TableCopy, array: str) -> str:
     return hash_of(array) + " || '\\x00'::bytea" * copy.stages_before_load  # see `EARLY_CHANGE`
 
 
+def as_update(hex_cells: Sequence[str | None]) -> bytes:
+    """Return the pgoutput message that says as much as a partial row's cells do."""
+    cells = (RAW_NULL if cell is None else bytes.fromhex(cell) for cell in hex_cells)
+    row = [RAW_NOT_SENT if cell.startswith(RAW_NOT_SENT) else cell for cell in cells]
+    return new_row_message(b"U", row)
+
+
 def former_id(number: int, row_id: str) -> str:
     """Build the id of a tombstone that was made under `TableCopy.former_keys[number]`. It has no cells."""
     return f"('\\x81{number:08x}'::bytea || sha256({row_id}))"
@@ -129,32 +136,27 @@ def rekey(copy: TableCopy, *, was_keyed: bool) -> list[str]:
     """Build the statements that give the staged rows the ids of a new key.
 
     Without a key, several staged rows can stand for one, and those cancel out only as a sum. A deleted one
-    becomes a tombstone, unless another row has its new key. A partial row, which names its old key, goes.
+    becomes a tombstone, unless another row has its new key. No row may be partial.
     """
     table = sql.name(SCHEMA, copy.staging)
     former = former_id(max(len(copy.former_keys) - 1, 0), "id")
     tombstones = f"UPDATE {table} SET id = {former}, cells = NULL WHERE copies = 0 AND cells IS NOT NULL"
-    unknown = [f"DELETE FROM {table} s WHERE {IS_PARTIAL}"] * copy.has_staged_changes
     if was_keyed and copy.layout.key:
         # A row's new id may be another's old one. None starts with this byte.
         ids = ("'\\x80' || id", staged_id(copy, "cells"))
-        return [tombstones, *unknown, *(f"UPDATE {table} SET id = {new} WHERE copies > 0" for new in ids)]
+        return [tombstones, *(f"UPDATE {table} SET id = {new} WHERE copies > 0" for new in ids)]
     values = cells_of(copy.staged_columns, "cells")
     cells = array_of(values[cell.name] if cell.name else "NULL" for cell in copy.staged_columns)
     row_id = staged_id(copy, "cells")
     copies = "(copies > 0)::int" if copy.layout.key else "greatest(copies, 0)"
-    return (
-        [tombstones] * was_keyed
-        + unknown
-        + [
-            f"""WITH gone AS (DELETE FROM {table} WHERE cells IS NOT NULL RETURNING copies, {cells} AS cells)
+    return [tombstones] * was_keyed + [
+        f"""WITH gone AS (DELETE FROM {table} WHERE cells IS NOT NULL RETURNING copies, {cells} AS cells)
             INSERT INTO {table} SELECT id, {copies}, cells FROM (
                 SELECT {row_id} AS id, sum(copies) AS copies, cells,
                        row_number() OVER (PARTITION BY {row_id} ORDER BY sum(copies) DESC) AS rank
                 FROM gone GROUP BY cells HAVING sum(copies) > 0 OR {copy.keeps_rows} AND min(copies) < 0
             ) AS sums WHERE copies > 0 OR rank = 1"""
-        ]
-    )
+    ]
 
 
 @dataclass

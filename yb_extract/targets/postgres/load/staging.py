@@ -8,6 +8,9 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
+from yb_extract.model.position import Position
+from yb_extract.model.refusals import INCOMPLETE
+from yb_extract.model.row_batch import RowBatch
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError, is_about_a_row
@@ -16,7 +19,14 @@ from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load import paging
 from yb_extract.targets.postgres.load.merge_sql import within
-from yb_extract.targets.postgres.load.staged_rows import UNSENT, array_of, cells_of, staged_id
+from yb_extract.targets.postgres.load.staged_rows import (
+    IS_PARTIAL,
+    UNSENT,
+    array_of,
+    as_update,
+    cells_of,
+    staged_id,
+)
 from yb_extract.targets.postgres.load.unmerged import UnmergedLoad
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
@@ -77,6 +87,21 @@ async def steps(transaction: TargetTransaction, copy: TableCopy) -> AsyncIterato
         if not (after := end):
             return
         await transaction.before_scan()
+
+
+async def discard_partial_rows(
+    transaction: TargetTransaction, copy: TableCopy, position: Position, condition: str = "true"
+) -> None:
+    """Discard the partial rows `s` that nothing can complete, so that the copy is not green without them."""
+    layout, applier = copy.layout, transaction.applier
+    cells, names = cells_of(copy.staged_columns, "cells"), layout.column_names
+    values = ", ".join(f"encode({cells[name]}, 'hex')" for name in names)
+    rows = f"{sql.name(SCHEMA, copy.staging)} s WHERE {condition} AND {IS_PARTIAL}"
+    await applier.begin()
+    found = await transaction.connection.query(f"DELETE FROM {rows} RETURNING {values}")
+    for update in map(as_update, found if copy.misses(INCOMPLETE) else ()):
+        applier.leave_out(RowBatch("update", position, layout, copy.source, names, [update]), INCOMPLETE)
+    await applier.write_refused()
 
 
 async def convert(transaction: TargetTransaction, copy: TableCopy, name: str) -> None:
