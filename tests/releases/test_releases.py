@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from tests.releases.documents import DOCUMENTS
+from tests.releases.record import KEYS
 from tests.releases.stored_names import stored_names
 from tests.support.extract import run_command
 from tests.support.sources import in_order
@@ -139,3 +140,16 @@ def test_its_replicat_goes_on_in_the_middle_of_two_loads(release, home, postgres
     for table, rows in json.loads((release / "rows.json").read_text("utf-8")).items():
         assert postgres.rows(table, columns=", ".join(rows[0])) == in_order(rows)
     assert postgres.value("SELECT to_regclass('by_name')") == "by_name"
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_its_twin_and_derived_copies_go_on_from_an_encrypted_trail(release, tmp_path, postgres):
+    home = shutil.copytree(release / "features" / "home", tmp_path / "home")
+    postgres.sql((release / "features" / "target.sql").read_text("utf-8"))
+    expected = json.loads((release / "features" / "rows.json").read_text("utf-8"))
+    assert all(postgres.rows(table) != in_order(rows) for table, rows in expected.items())
+
+    run_command("start", "REP1", "--until-caught-up", "--home", home, env={"TARGET": postgres.url, **KEYS})
+
+    for table, rows in expected.items():
+        assert postgres.rows(table) == in_order(rows)
