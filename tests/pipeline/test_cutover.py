@@ -327,6 +327,30 @@ def test_after_prepare_only_what_has_changed_is_compared(replicat_between, targe
     assert not (replicat.home / "dirdat" / "ext1.readers" / "REP1-cutover").exists()
 
 
+@pytest.mark.parametrize(
+    "tampering",
+    [
+        "ALTER TYPE place DROP ATTRIBUTE zip; ALTER TYPE place ADD ATTRIBUTE zip text",
+        "CREATE RULE r AS ON INSERT TO log DO ALSO DELETE FROM t; ALTER TABLE log ENABLE ALWAYS RULE r",
+    ],
+)
+def test_no_proof_outlasts_a_change_of_rows_that_fires_no_trigger_of_ours(pg_replicat, tampering):
+    replicat = pg_replicat
+    replicat.on_both(
+        "CREATE TYPE place AS (street text, zip text)",
+        "CREATE TABLE t (id int PRIMARY KEY, places place[]); CREATE TABLE log (id int PRIMARY KEY)",
+    )
+    replicat.source.sql("INSERT INTO t VALUES (1, ARRAY[('x', '123')::place])")
+    replicat.extract.register(LOADED)
+    replicat.configure().sync()
+    is_rule = "RULE" in tampering
+    replicat.target.sql(tampering if is_rule else "SELECT")
+    cut_over(replicat, "--prepare")
+    replicat.target.sql("SELECT" if is_rule else tampering)
+    replicat.source.sql("INSERT INTO log VALUES (1)")
+    assert "public.t" in said(cut_over(replicat, expect=3))
+
+
 def test_a_proof_holds_the_trail_until_it_is_released_or_cancelled(pg_replicat):
     replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
     extract.configure(LOADED, trail_options="MEGABYTES 1")

@@ -53,8 +53,9 @@ def write_history(replicat):
     )
     source.sql("INSERT INTO items SELECT g, 'item' || g FROM generate_series(1, 60) g")
     extract.run("reload", "public.accounts")
+    loaded = len(extract.records("load", table="accounts"))
     extract.configure(SLOW + LOADED).start()
-    extract.wait_for_records(151, "load", table="accounts")
+    extract.wait_for_records(loaded + 1, "load", table="accounts")
     extract.wait_for_records(1, "load", table="items")
     extract.stop()
     said = replicat.catch_up(expect=3).stderr
@@ -97,7 +98,7 @@ def record_features(replicat, binaries):
     source, extract, folder = replicat.source, replicat.extract, FOLDER / "features"
     source.sql(
         "CREATE TYPE mood AS ENUM ('new', 'paid')",
-        "CREATE TABLE orders (id int PRIMARY KEY, state mood, qty int CHECK (qty > 0), email text, body text)",
+        "CREATE TABLE orders (id int PRIMARY KEY, state mood, qty int, email text, body text)",
         "ALTER TABLE orders ALTER body SET STORAGE EXTERNAL",
         "INSERT INTO orders SELECT g, 'new', g, 'e' || g, repeat('x', 2100 / g) FROM generate_series(1, 3) g",
         "CREATE VIEW paid AS SELECT id FROM orders WHERE state = 'paid'",

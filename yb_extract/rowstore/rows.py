@@ -75,6 +75,8 @@ class KeptRows(Struct):
     """The value that rows of earlier shapes have in each added column, where it is known."""
     is_loading: bool = field(name="is_loading", default=False)
     """Whether a row that is not stored may be one that a load is still to bring."""
+    is_unloaded: bool = field(name="is_unloaded", default=False)
+    """Whether these are only the rows that the stream has brought, and no load is on its way."""
     masks: dict[int, Mask | None] = field(name="masks", default_factory=dict)
     """Each column's mask in the current shape."""
     has_erased: bool = field(name="has_erased", default=False)

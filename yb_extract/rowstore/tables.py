@@ -44,6 +44,11 @@ class StoredTable(Struct):
     has_gap: bool = field(name="has_gap", default=False)
     """Whether the reader has been given a gap, and so knows that its copy is stale."""
 
+    @property
+    def known_rows(self) -> KeptRows | None:
+        """Its rows, if it has all of them or a load is to bring the rest."""
+        return None if self.rows and self.rows.is_unloaded else self.rows
+
 
 class StoreState(Struct):
     """What commits together with the rows."""
@@ -61,7 +66,7 @@ class StoredTables:
     """The only writer of the tables' states, apart from `has_gap`."""
 
     def __init__(self, store: RowStore, state: StoreState, wants: Wants, *, follows_stale: bool) -> None:
-        """With `follows_stale`, the rows that are inserted after a gap are known, as they are in a load."""
+        """With `follows_stale`, an inserted row is known also while the others are not."""
         self._store, self._state, self._wants = store, state, wants
         self._follows_stale = follows_stale
         for name, table in state.tables.items():
@@ -77,13 +82,13 @@ class StoredTables:
         return {
             name
             for name, table in self._state.tables.items()
-            if table.needs_rows and not table.rows and table.state == "live" and self.wants(name)
+            if table.needs_rows and not table.known_rows and table.state == "live" and self.wants(name)
         }
 
     def forget(self, table: StoredTable, why: str) -> None:
         if table.rows:
             self._store.clear(table.rows.prefix)
-            table.rows, table.why_unknown = None, why
+            table.rows, table.why_unknown = None, why if table.known_rows else table.why_unknown
 
     def under(self, layout: Layout) -> StoredTable:
         """Return a table, with its stored rows brought to this layout."""
@@ -94,6 +99,8 @@ class StoredTables:
             self.forget(table, "they were not kept under its earlier name, key or replica identity")
         if table.rows:
             self._follow_layout(table, table.rows, layout)
+        if self._follows_stale and not table.rows:
+            table.rows = self._new_rows(table, layout, is_loading=True, is_unloaded=True)
         return table
 
     def _follow_layout(self, table: StoredTable, kept: KeptRows, layout: Layout) -> None:
@@ -126,14 +133,16 @@ class StoredTables:
             table.relation_id, table.partition_of = event.relation_id, event.partition_of
         table = self.under(event.layout)
         if event.op == "truncate":
-            if table.rows or table.state == "live":
-                self._begin(table, event.layout, is_loading=bool(table.rows and table.rows.is_loading))
+            if (rows := table.known_rows) or table.state == "live":
+                self._begin(table, event.layout, is_loading=bool(rows and rows.is_loading))
+            else:
+                self.forget(table, table.why_unknown)
             return event
         former_state, table.state = table.state, event.state
         if event.op == "load_begin":
             return self._begin_load(table, event, former_state)
-        if event.op == "load_end" and table.rows:
-            table.rows.is_loading = table.rows.has_erased = False
+        if event.op == "load_end" and (rows := table.known_rows):
+            rows.is_loading = rows.has_erased = False
         elif event.is_empty:
             self._begin(table, event.layout, is_loading=False)
         return event
@@ -148,8 +157,8 @@ class StoredTables:
                 self.forget(table, "the trail has a gap for it, and no whole load since")
             elif table.rows:
                 table.rows.erase_unknown_values()
-            if self._follows_stale and event.state == "stale" and not table.rows:
-                self._begin(self.under(event.layout), event.layout, is_loading=True)
+            if self._follows_stale and event.state == "stale" and (rows := self.under(event.layout).rows):
+                rows.is_unloaded = False
             # A reader that starts inside a load gets a gap that is not in the trail, so others lack it.
             table.state, table.has_gap = event.state, event.state not in _UNBROKEN
             if event.state == "not captured":
@@ -158,10 +167,12 @@ class StoredTables:
     def _begin_load(self, table: StoredTable, event: TableEvent, former_state: str) -> TableEvent:
         """Begin a load. Known rows stay until it replaces them, so that no change need be left out."""
         table.has_gap = False
-        if table.rows and former_state == "live":
-            table.rows.is_loading = not event.is_optional
+        if (rows := table.known_rows) and former_state == "live":
+            rows.is_loading = not event.is_optional
             return event
-        if not (table.rows and former_state == "stale"):
+        if table.rows and former_state in ("live", "stale"):
+            table.rows.is_unloaded = False
+        else:
             self._begin(table, event.layout, is_loading=True)
         # Changes will be left out, so no copy is right unless it takes this load.
         return replace(event, is_optional=False, is_for_whole_rows=event.is_optional) if table.rows else event
@@ -169,11 +180,17 @@ class StoredTables:
     def _begin(self, table: StoredTable, layout: Layout, *, is_loading: bool) -> None:
         self.forget(table, _NO_LOAD)
         table.has_gap = False
-        if table.needs_rows and self.wants(layout.qualified_name):
-            table.rows = KeptRows(
-                self._new_number(), key_columns(layout), is_loading=is_loading, masks=masks_of(layout)
-            )
-            table.rows.follow_columns(layout)
+        table.rows = self._new_rows(table, layout, is_loading=is_loading)
+
+    def _new_rows(
+        self, table: StoredTable, layout: Layout, *, is_loading: bool, is_unloaded: bool = False
+    ) -> KeptRows | None:
+        if not (table.needs_rows and self.wants(layout.qualified_name)):
+            return None
+        rows = KeptRows(self._new_number(), key_columns(layout), masks=masks_of(layout))
+        rows.is_loading, rows.is_unloaded = is_loading, is_unloaded
+        rows.follow_columns(layout)
+        return rows
 
     def _new_number(self) -> int:
         self._state.last_number += 1

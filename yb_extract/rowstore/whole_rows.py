@@ -139,8 +139,7 @@ class WholeRows:
             if not self.tables.wants(name):
                 continue
             table = self.tables.under(batches[0].layout)
-            # A history takes an insert also while the table's other rows are not known.
-            if not table.needs_rows or (op == "insert" and self._keeps_partial_rows and not table.rows):
+            if not table.needs_rows:
                 if op != "load" and not self._is_replaying:
                     work[name, op] = _from_messages(table, op, all_rows(batches), split_rows(batches))
             elif not table.rows:
@@ -217,7 +216,7 @@ class WholeRows:
     def _gap(self, batch: RowBatch, index: int) -> list[TrailItem]:
         """Return the gap that must stand in for a row that is left out, if one must."""
         table = self.state.tables[batch.table]
-        if table.rows or table.has_gap or self._is_replaying:
+        if table.known_rows or table.has_gap or self._is_replaying:
             return []
         table.has_gap = True
         time = self._latest.time if self._latest else datetime.now(UTC)

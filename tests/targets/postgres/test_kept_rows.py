@@ -414,3 +414,19 @@ def test_no_change_is_missed_when_a_mask_or_an_exclusion_is_lifted(replicat_betw
     assert changes == [("UPDATE", 1, 11), ("UPDATE", 1, 11), ("UPDATE", 2, 102), ("DELETE", 2, 102)]
     assert "secret" not in everything(target)
     replicat.run("compare")
+
+
+@pytest.mark.parametrize("has_gap", [False, True])
+def test_a_row_is_followed_from_its_insert_before_the_first_load(pg_replicat, has_gap):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int)", "INSERT INTO t VALUES (1, 'x', 1)")
+    replicat.extract.register("NOAUTORELOAD\nTABLE public.t;")
+    insert, *rest = passing(4)
+    source.sql("UPDATE t SET n = 2", insert, *[RETYPE] * has_gap, *rest)
+    replicat.configure(maps=ALL.replace(";", ", WHERE (n > 0);"))
+    said = load(replicat, expect=3 if has_gap else 0)
+    if has_gap:
+        assert lacking(said) == {"history": 1, "soft": 1, "archive": 1}
+    else:
+        assert history(replicat.target, "id, n") == [(4, 4), (4, 104), (4, 104), (1, 2)]
+        assert archive(replicat.target) == [(1, 2), (4, 104)]

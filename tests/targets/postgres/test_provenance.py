@@ -375,12 +375,15 @@ def test_saved_rows_outlive_their_copy_but_not_a_mask(pg_replicat, break_):
     assert_cleared(replicat)
 
 
-def test_a_fresh_start_with_an_exclusion_clears_what_the_former_replicat_wrote(pg_replicat):
-    replicat = pg_replicat
-    begin(replicat, ARCHIVE)
-    for group in (replicat, replicat.extract):
-        group.run("unregister", "--yes")
-    for folder in ("dirdat", "dirchk"):
-        shutil.rmtree(replicat.home / folder)
-    replicat.extract.register("INITIALLOAD\nTABLE public.t, COLSEXCEPT (email);")
-    assert_cleared(replicat, needs_repair=True)
+def test_a_refused_row_loses_a_hidden_value_whose_former_name_another_column_has_taken(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    begin(replicat, f"REPERROR (DEFAULT, EXCEPTION)\n{PLAIN.replace('*;', '*, SOFTDELETE (gone);')}")
+    target.sql("ALTER TABLE t ADD CONSTRAINT picky CHECK (n < 9)")
+    source.sql("INSERT INTO t VALUES (9, 'secret9', 9)")
+    replicat.sync(expect=3)
+    target.sql("ALTER TABLE t DROP CONSTRAINT picky")
+    replicat.run("retry")
+    source.sql("ALTER TABLE t RENAME email TO address", "ALTER TABLE t ADD email text")
+    sync(replicat)
+    capture(replicat, "TABLE public.t, COLSEXCEPT (address);")
+    assert_cleared(replicat)

@@ -181,7 +181,7 @@ async def forget(replicat: ReplicatGroup) -> None:
                 await staging.keep_unmerged(server.connection, copy)
                 await recreation.put_back_all(server, copy.columns.set_aside)
             await ExceptionStore(server.connection, store).supersede()
-            await former_copies.remember(server.connection, store, copies)
+            await former_copies.remember(server.connection, replicat.name, copies)
             await store.forget()
             await DeferredIndexes(server.connection, store).rebuild_due(lambda _: True)
             await staging.drop_unused(server.connection, replicat.name, ())

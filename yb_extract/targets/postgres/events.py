@@ -105,6 +105,7 @@ class TableEvents:
             await self._rekey(copy, event.position, was_keyed=was_keyed)
         due = copy.condition.after(event)
         if event.op == "gap":
+            await self._end_first_load(copy, event)
             tables.hold(copy, due)
             may_drop = copy.has_all_rows and "DROPTABLE" in self._replicat.settings.allowed
             if event.is_drop and copy.target and may_drop:
@@ -125,6 +126,14 @@ class TableEvents:
         elif event.op == "layout" and had_unique_keycols and self._may_have_replaced_rows(copy):
             tables.mark_stale(copy, "its KEYCOLS are no longer unique, so it needs a load")
         tables.note(copy)
+
+    async def _end_first_load(self, copy: TableCopy, gap: TableEvent) -> None:
+        """Note a gap after a copy's first rows. The row store forgets those, so their changes may be lost."""
+        is_in_trail = gap.cause is GapCause.MISSED_CHANGES and not gap.is_for_whole_rows
+        if copy.awaits_first_load and is_in_trail and not copy.mirrors_source:
+            await self._transaction.applier.wait()
+            own = self._transaction.applier.own_rows.get(copy.source)
+            copy.awaits_first_load = not (copy.staging or (own and own.count))
 
     def needs_its_table(self, item: TrailItem) -> bool:
         """Tell whether the item begins a load, or has a load's first rows."""

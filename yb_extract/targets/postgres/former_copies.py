@@ -6,17 +6,21 @@ Otherwise a later mask would miss their values, and a table without a key would 
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.model.derived import are_siblings, source_of
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.replicat.target import StoredPosition
 from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import FORMER_COPIES, CheckpointStore
+from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
@@ -29,10 +33,15 @@ class FormerCopy(Struct):
     copy: TableCopy = field(name="copy")
     trail_id: str = field(name="trail_id")
     position: Position = field(name="position")
+    replicat: str = field(name="replicat", default="")
 
     @property
     def id(self) -> str:
         return sql.literal(json.dumps([self.copy.provenance.table, self.copy.source]))
+
+    @property
+    def table_keys(self) -> tuple[Name | None, int]:
+        return self.copy.provenance.table, self.copy.provenance.table_oid
 
     @property
     def deletion(self) -> str:
@@ -58,15 +67,16 @@ class FormerCopy(Struct):
         )
 
 
-async def remember(connection: Connection, store: CheckpointStore, copies: Iterable[TableCopy]) -> None:
+async def remember(connection: Connection, replicat: str, copies: Iterable[TableCopy]) -> None:
     """Store the copies of a Replicat that is being unregistered."""
+    store = CheckpointStore(connection, replicat)
     if not (stored := await store.read_position()):
         return
     rows = {}
     for copy in copies:
         copy.forget_target()
         if copy.provenance.table:
-            former = FormerCopy(copy, stored.trail_id, stored.position)
+            former = FormerCopy(copy, stored.trail_id, stored.position, replicat)
             rows[former.id] = f"({former.id}, {sql.literal(msgspec.json.encode(former).decode())})"
     if rows:
         await store.create([FORMER_COPIES])
@@ -74,29 +84,65 @@ async def remember(connection: Connection, store: CheckpointStore, copies: Itera
         await connection.query(f"INSERT INTO {FORMER_COPIES} VALUES {', '.join(rows.values())} {upsert}")
 
 
-async def read(connection: Connection, store: CheckpointStore) -> dict[Name | None, list[FormerCopy]]:
-    """Return all former copies, by their target tables."""
-    found: defaultdict[Name | None, list[FormerCopy]] = defaultdict(list)
-    if await store.has_table(FORMER_COPIES):
-        for [state] in await connection.query(f"SELECT state FROM {FORMER_COPIES}"):
-            former = msgspec.json.decode(state or "", type=FormerCopy)
-            found[former.copy.provenance.table].append(former)
-    return found
+class FormerCopies:
+    """The former copies that no copy has succeeded yet."""
+
+    def __init__(self, transaction: TargetTransaction) -> None:
+        self._transaction = transaction
+        self._by_table: defaultdict[Name | int | None, dict[str, FormerCopy]] = defaultdict(dict)
+        """By the names of their target tables, and also by the OIDs, since a DBA may rename one."""
+
+    async def read(self) -> None:
+        transaction = self._transaction
+        if await transaction.store.has_table(FORMER_COPIES):
+            for [state] in await transaction.connection.query(f"SELECT state FROM {FORMER_COPIES}"):
+                former = msgspec.json.decode(state or "", type=FormerCopy)
+                for table in former.table_keys:
+                    self._by_table[table][former.id] = former
+
+    async def succeed(self, copy: TableCopy, table: TargetTable) -> None:
+        """Give a copy what was known of its rows in this table, and of any that no other will claim."""
+        transaction = self._transaction
+        found = self._by_table.get(table.name, {}) | self._by_table.get(table.oid, {})
+        for former in [one for one in found.values() if self._is_heir(copy, one.copy)]:
+            committed = transaction.store.committed_position
+            position = transaction.reached or (Position.parse(committed) if committed else Position(0, 0, 0))
+            start = StoredPosition(transaction.trail_id, position)
+            if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
+                raise obstacle
+            for key in former.table_keys:
+                del self._by_table[key][former.id]
+            await transaction.run([former.deletion])
+            exceptions = ExceptionStore(transaction.connection, transaction.store)
+            await exceptions.adopt(former.replicat, former.copy.source, copy.source)
+            _inherit(copy, former.copy, table)
+
+    def _is_heir(self, copy: TableCopy, former: TableCopy) -> bool:
+        source = source_of(former.source)
+        if source == source_of(copy.source) or not former.derivation.is_apart_from(copy.derivation):
+            return True
+        return are_siblings(copy.source, former.source) and source not in self._partitions
+
+    @cached_property
+    def _partitions(self) -> set[Name]:
+        """The captured partitions at the trail's end, each of which will claim its own rows."""
+        tables = self._transaction.replicat.trail_tables()
+        return {t.name for t in tables if t.partition_of and t.state != TableState.NOT_CAPTURED}
 
 
-async def succeed(
-    transaction: TargetTransaction, formers: list[FormerCopy], copy: TableCopy, table: TargetTable
-) -> None:
-    """Give a copy what was known of its rows in this table, and take those records out of `formers`."""
-    committed = transaction.store.committed_position
-    position = transaction.reached or (Position.parse(committed) if committed else Position(0, 0, 0))
-    start, provenance = StoredPosition(transaction.trail_id, position), copy.provenance
-    for former in [one for one in formers if not one.copy.derivation.is_apart_from(copy.derivation)]:
-        if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
-            raise obstacle
-        former.copy.provenance.move_to(table)
-        provenance.inherit(former.copy.provenance)
-        provenance.newly_hidden |= {*provenance.masks, *provenance.withheld}
-        copy.former_removals |= former.copy.former_removals
-        formers.remove(former)
-        await transaction.run([former.deletion])
+def _inherit(copy: TableCopy, former: TableCopy, table: TargetTable) -> None:
+    """Take over a former copy's values and saved rows, under the source's present names and masks."""
+    provenance = copy.provenance
+    renamed, changed = former.provenance.catch_up_with(provenance)
+    for load in former.unmerged:
+        load.exclude({name for name, shows_less in changed.items() if shows_less}, copy.derivation)
+        for cell in load.staged_columns:
+            cell.name = renamed.get(cell.name, cell.name)
+    if copy.has_foreign_rows and former.discards.rows and former.provenance.table_oid == table.oid:
+        rows = copy.discards.rows + former.discards.rows
+        copy.discards = replace(copy.discards, rows=rows, last=copy.discards.last or former.discards.last)
+    former.provenance.move_to(table)
+    provenance.inherit(former.provenance)
+    provenance.newly_hidden |= {*provenance.masks, *provenance.withheld}
+    copy.former_removals |= former.former_removals
+    copy.unmerged += former.unmerged

@@ -31,7 +31,7 @@ class TableCopy(Struct):
     reason: str = field(name="reason", default="")
     is_loaded: bool = field(name="is_loaded", default=False)
     awaits_first_load: bool = field(name="awaits_first_load", default=False)
-    """Whether the copy has yet to have all the source's rows for the first time."""
+    """Whether the copy has never had all the source's rows, and no gap has followed those that it has."""
     may_lack_rows: bool = field(name="may_lack_rows", default=False)
     """Whether the source had rows when its capture began, so that somebody else must have filled the copy."""
     table_oid: int = field(name="table_oid", default=0)
@@ -355,8 +355,8 @@ class TableCopy(Struct):
     def _follow_masks(self, changed: dict[str, bool], exposed: set[int]) -> None:
         """Stop writing under the former masks, and have the work tables lose what the new ones hide."""
 
-        def hides(binding: ColumnBinding, derivation: Derivation = self.derivation) -> list[bool]:
-            return [changed[name] for name in derivation.inputs_of(binding.name) if name in changed]
+        def hides(binding: ColumnBinding) -> list[bool]:
+            return [changed[name] for name in self.derivation.inputs_of(binding.name) if name in changed]
 
         bindings = *self.bindings, *self.staged_columns
         self.is_staging_unfit |= any(map(hides, self.staged_columns))
@@ -368,8 +368,7 @@ class TableCopy(Struct):
         if self.is_staging_unfit and not self.is_written:
             self.give_up_staging()
         for load in self.unmerged:
-            hidden = (c for c in load.staged_columns if any(hides(c) + hides(c, load.derivation)))
-            load.excluded += [cell.applied_name for cell in hidden if cell.applied_name]
+            load.exclude({name for name, shows_less in changed.items() if shows_less}, self.derivation)
 
     def give_up_staging(self) -> None:
         """Abandon the staging table, and add the rows that may exist nowhere else to `unmerged`."""

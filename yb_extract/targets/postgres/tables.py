@@ -16,9 +16,10 @@ from yb_extract.model.row_batch import RowBatch, last_position
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.later_blocks import gets_name
 from yb_extract.replicat.table_condition import TableCondition
-from yb_extract.targets.postgres import catalog, former_copies
+from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
+from yb_extract.targets.postgres.former_copies import FormerCopies
 from yb_extract.targets.postgres.heirs import find_heirs
 from yb_extract.targets.postgres.load import checksum_checks, merge, staging
 from yb_extract.targets.postgres.load.staged_rows import StagingDestination
@@ -49,7 +50,7 @@ class TargetTables:
         self._by_target: defaultdict[Name | None, list[TableCopy]] = defaultdict(list)
         self._rerouted: list[TableCopy] = []
         """The copies that have left rows in a table which their MAP no longer names."""
-        self._former: dict[Name | None, list[former_copies.FormerCopy]] = {}
+        self._former = FormerCopies(transaction)
         self._left_behind: defaultdict[int | Name | None, dict[int, TableCopy]] = defaultdict(dict)
         """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
         for copy in self.copies.values():
@@ -147,7 +148,7 @@ class TargetTables:
 
     async def resume(self) -> None:
         """Update the copies for what has changed since the last session, in the MAPs or on the target."""
-        self._former = await former_copies.read(self._connection, self._transaction.store)
+        await self._former.read()
         heirs = find_heirs(self.copies, self._replicat.routes)
         own_rows = dict(self._applier.own_rows)
         for name, copy in self.copies.items():
@@ -324,8 +325,7 @@ class TargetTables:
                 other.provenance.move_to(table)
                 copy.provenance.inherit(other.provenance)
                 self._transaction.changed.add(other.source)
-        if is_new and target in self._former:
-            await former_copies.succeed(self._transaction, self._former[table.name], copy, table)
+        await self._former.succeed(copy, table)
         return table
 
     async def before_shared_ddl(self, copy: TableCopy) -> None:

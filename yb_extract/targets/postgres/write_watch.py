@@ -16,6 +16,7 @@ from msgspec import Struct
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.catalog.queries import FIRST_USER_OID
+from yb_extract.postgres.catalog.type_parts import with_type_parts
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.catalog import WATCH_TRIGGER_PREFIX
@@ -26,6 +27,8 @@ WRITES = f"{SCHEMA}.replicat_foreign_writes"
 _TRIGGERS = {"rows": ("INSERT OR UPDATE OR DELETE", "ROW"), "truncate": ("TRUNCATE", "STATEMENT")}
 # While we wait for a table's lock, its readers and writers queue behind us.
 _LOCK_TIMEOUT = "SET LOCAL lock_timeout = '5s'"
+_WATCHED = f"SELECT tgrelid FROM pg_trigger WHERE starts_with(tgname::text, '{WATCH_TRIGGER_PREFIX}')"
+_HAD_RULES = f"SELECT oid FROM pg_class WHERE relhasrules AND oid IN ({_WATCHED}) ORDER BY 1"
 
 
 class _StoredTable(Struct, frozen=True):
@@ -117,7 +120,7 @@ class WriteWatch:
 
     async def read_fingerprints(self, oids: Iterable[int]) -> dict[int, str]:
         """Return a text for each table that is fully watched, which changes if others change its rows."""
-        if not await has_own_table(self._connection, WRITES):
+        if not await has_own_table(self._connection, WRITES) or await self._has_firing_rules():
             return {}
         query = (
             f"SELECT table_oid, count(*), max(id) FROM {WRITES} WHERE replicat = {self._replicat} GROUP BY 1"
@@ -130,10 +133,19 @@ class WriteWatch:
         unwatched = {table.asked for table in tables if table.triggers != dict.fromkeys(self._triggers, "A")}
         return {oid: text for oid, text in found.items() if oid not in unwatched}
 
+    async def _has_firing_rules(self) -> bool:
+        """Tell whether a rule acts for the Replicat. What it writes, in any table, looks like our own."""
+        silent = "'D', 'O'" if self._server.silences_triggers else "'D'"
+        rules = f"SELECT FROM pg_rewrite WHERE ev_enabled NOT IN ({silent}) AND ev_class IN ({_WATCHED})"
+        return bool(await self._connection.query(rules))
+
     async def _read_tables(self, oids: Iterable[int]) -> list[_StoredTable]:
         """Read the tables. A definition covers what changes rows without a trigger, such as a rewrite."""
         ours = f"pg_trigger g WHERE tgrelid = c.oid AND tgname::text = ANY({sql.literals(self._triggers)})"
         columns = "pg_attribute WHERE attrelid = c.oid AND attnum > 0"
+        fields = f"""{with_type_parts(f"SELECT 0, atttypid, -1 FROM {columns}")}
+            SELECT DISTINCT concat(attrelid, ':', attnum, ':', atttypid) FROM parts
+            JOIN pg_type ON oid = type JOIN pg_attribute ON attrelid = typrelid AND attnum > 0 ORDER BY 1"""
         return await self._connection.fetch(
             f"""WITH RECURSIVE family(asked, member) AS (
                     SELECT asked, asked FROM unnest({sql.oids(oids)}) AS asked
@@ -147,7 +159,9 @@ class WriteWatch:
                         ARRAY(SELECT ROW(attnum, attname, atttypid, atttypmod)::text
                               FROM {columns} ORDER BY 1),
                         CASE WHEN EXISTS (SELECT FROM {columns} AND atttypid >= {FIRST_USER_OID})
-                             THEN ARRAY(SELECT concat(e.oid, ':', enumlabel) FROM pg_enum e ORDER BY 1) END
+                             THEN ARRAY(SELECT concat(e.oid, ':', enumlabel) FROM pg_enum e ORDER BY 1)
+                                  || ARRAY({fields}) END,
+                        ARRAY({_HAD_RULES})
                     )) AS definition
                 FROM family JOIN pg_class c ON c.oid = member JOIN pg_namespace n ON n.oid = relnamespace
                 WHERE c.relkind <> 'p' ORDER BY asked, c.oid""",

@@ -131,7 +131,7 @@ class Clearing:
         They are known only by their source columns' names, so a column that was renamed since is cleared too.
         """
         transaction, provenance, source = self._transaction, copy.provenance, source_of(copy.source)
-        shown = provenance.attnums.keys() - provenance.newly_hidden - provenance.withheld
+        shown = provenance.safe_names
         ended = (c for c in transaction.copies.values() if not c.target and source_of(c.source) == source)
         exceptions = ExceptionStore(transaction.connection, transaction.store)
         for one in (copy, *ended):

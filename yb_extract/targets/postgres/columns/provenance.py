@@ -50,6 +50,13 @@ class Provenance(Struct, omit_defaults=True):
     """The position from which the Extract has hidden as much as it does now."""
     newly_hidden: set[str] = field(name="newly_hidden", default_factory=set)
     """The source columns that show less than before, until the rows outside the table have lost them."""
+    freed_names: set[str] = field(name="freed_names", default_factory=set)
+    """The names that a column has given up, so that a row saved under one may have another column's value."""
+
+    @property
+    def safe_names(self) -> set[str]:
+        """The names under which a saved row has nothing that is newly hidden."""
+        return self.attnums.keys() - self.newly_hidden - self.withheld - self.freed_names
 
     def record(self, attnum: int, name: str, sources: Iterable[str]) -> None:
         """Note that a target column gets values of these source columns, under their present masks."""
@@ -58,6 +65,8 @@ class Provenance(Struct, omit_defaults=True):
     def inherit(self, earlier: "Provenance") -> None:
         """Take over the record of another copy that has left rows in the same table."""
         self.table, self.table_oid = earlier.table, earlier.table_oid
+        self.scopes = sorted({*self.scopes, *earlier.scopes})
+        self.freed_names |= earlier.freed_names
         for attnum, column in earlier.columns.items():
             self._merge(attnum, column.name, column.masks)
 
@@ -76,16 +85,37 @@ class Provenance(Struct, omit_defaults=True):
         changes = source.changes if source.number != self.source_number else ()
         renamed = {change.was: change.column for change in changes if change.kind == "rename"}
         attnums = {c.name: c.attnum for c in (*source.columns, *event.withheld) if c.attnum}
-        if attnums and self.attnums and event.relation_id == self.relation_id:
+        self.source_number = source.number
+        renamed = self._follow_names(event.relation_id, attnums, renamed)
+        present = set(source.column_names)
+        withheld = {c.name for c in event.withheld} | {c.column for c in changes if c.is_excluded} - present
+        changed = self._follow_masks(present, source.masks, withheld, renamed)
+        self.since = event.position if any(changed.values()) else self.since
+        return changed
+
+    def catch_up_with(self, later: "Provenance") -> tuple[dict[str, str], dict[str, bool]]:
+        """Follow what a later copy knows of the source. Return the renames, and what `follow` would."""
+        renamed = self._follow_names(later.relation_id, later.attnums, {})
+        present = later.attnums.keys() - later.withheld
+        return renamed, self._follow_masks(present, later.masks, later.withheld, renamed)
+
+    def _follow_names(
+        self, relation_id: int, attnums: dict[str, int], renamed: dict[str, str]
+    ) -> dict[str, str]:
+        """Follow and return the renames that the columns' numbers show, or else the given ones."""
+        if attnums and self.attnums and relation_id == self.relation_id:
             now = {attnum: name for name, attnum in attnums.items()}
             renamed = {was: now[n] for was, n in self.attnums.items() if now.get(n, was) != was}
+            self.freed_names |= {was for was, n in self.attnums.items() if n not in now}
         self.attnums = attnums or {renamed.get(name, name): n for name, n in self.attnums.items()}
-        self.relation_id = event.relation_id or self.relation_id
-        self.source_number = source.number
+        self.relation_id = relation_id or self.relation_id
         if renamed:
             self._rename(renamed)
-        present, masks = set(source.column_names), source.masks
-        withheld = {c.name for c in event.withheld} | {c.column for c in changes if c.is_excluded} - present
+        return renamed
+
+    def _follow_masks(
+        self, present: set[str], masks: dict[str, Mask], withheld: set[str], renamed: dict[str, str]
+    ) -> dict[str, bool]:
         names = {*self.masks, *masks, *self.withheld, *withheld}
         before = {name: (self.masks.get(name), self._exposure(name)) for name in names}
         self.masks = {name: mask for name, mask in self.masks.items() if name not in present} | masks
@@ -97,7 +127,6 @@ class Provenance(Struct, omit_defaults=True):
             if (mask, shown) != (self.masks.get(name), self._exposure(name))
         }
         self.newly_hidden |= {renamed.get(name, name) for name, shows_less in changed.items() if shows_less}
-        self.since = event.position if any(changed.values()) else self.since
         return changed
 
     def _rename(self, renamed: dict[str, str]) -> None:
@@ -106,6 +135,7 @@ class Provenance(Struct, omit_defaults=True):
         names = {
             now: f"\0{self.source_number} {now}" for was, now in renamed.items() if was in known
         } | renamed
+        self.freed_names.update(renamed)
         self.masks = {names.get(name, name): mask for name, mask in self.masks.items()}
         self.withheld = {names.get(name, name) for name in self.withheld}
         for column in self.columns.values():

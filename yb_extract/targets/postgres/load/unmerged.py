@@ -1,5 +1,7 @@
 """Describes the staged rows that no later load would bring again, so that they are never just dropped."""
 
+from collections.abc import Collection
+
 from msgspec import Struct, field
 
 from yb_extract.model.derived import UNDERIVED, Derivation
@@ -26,3 +28,10 @@ class UnmergedLoad(Struct):
     """The saved columns that the Extract has since come to exclude, until they are dropped."""
     problem: str = field(name="problem", default="")
     """The problem that `info` reports. It is empty until the rows are saved."""
+
+    def exclude(self, sources: Collection[str], present: Derivation) -> None:
+        """Have the saved rows lose what their MAP, or the present one, makes from these source columns."""
+        for cell in self.staged_columns:
+            inputs = *self.derivation.inputs_of(cell.name), *present.inputs_of(cell.name)
+            if cell.applied_name and any(name in sources for name in inputs):
+                self.excluded.append(cell.applied_name)

@@ -130,6 +130,15 @@ class ExceptionStore:
                 f" WHERE {self._store.is_ours} AND copy = old"
             )
 
+    async def adopt(self, replicat: str, former: Name, copy: Name) -> None:
+        """Give a copy the settled rows of an unregistered Replicat's, so that its masks reach them."""
+        old, new = (sql.literal(json.dumps(name)) for name in (former, copy))
+        if await self._store.has_table(EXCEPTIONS):
+            await self._connection.query(
+                f"UPDATE {EXCEPTIONS} SET replicat = {self._store.name}, copy = {new}"
+                f" WHERE replicat = {sql.literal(replicat)} AND copy = {old} AND state <> 'waiting'"
+            )
+
     async def supersede(self, copy: Name | None = None) -> None:
         """End the wait of one copy's rows, or of all."""
         only = f" AND copy = {sql.literal(json.dumps(copy))}" if copy else ""
