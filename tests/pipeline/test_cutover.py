@@ -351,6 +351,26 @@ def test_no_proof_outlasts_a_change_of_rows_that_fires_no_trigger_of_ours(pg_rep
     assert "public.t" in said(cut_over(replicat, expect=3))
 
 
+@pytest.mark.parametrize(
+    ("published", "lines"),
+    [
+        ("t WHERE (id < 2)", "TABLE public.t;"),
+        ("t (id)", "TABLE public.t;"),
+        ("t", "TABLE public.t, COLSEXCEPT (v);"),
+        ("t", "IGNOREDELETES\nTABLE public.t;"),
+    ],
+)
+def test_a_table_that_is_captured_in_part_must_be_accepted(pg_replicat, published, lines):
+    replicat = pg_replicat
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    replicat.source.sql(
+        "INSERT INTO t VALUES (1, 'a'), (2, 'b')", f"CREATE PUBLICATION p FOR TABLE {published}"
+    )
+    replicat.extract.register(f"PUBLICATION p\nINITIALLOAD\n{lines}")
+    assert "would not find public.t as it is" in said(cut_over(replicat, expect=3))
+    assert cut_over(replicat, "--accept", "public.t")["may_start"]
+
+
 def test_a_proof_holds_the_trail_until_it_is_released_or_cancelled(pg_replicat):
     replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
     extract.configure(LOADED, trail_options="MEGABYTES 1")

@@ -165,12 +165,12 @@ def test_the_position_is_read_up_to_the_true_end_of_its_topic(trail, replicat_of
     assert "YBX-5007" in replicat.catch_up(expect=3).stderr
 
     replicat.run("unregister", "--yes")
-    replicat.catch_up()
+    assert "has messages from before" in replicat.catch_up(expect=3).stderr
     assert replicat.ids() == [1, 2, 1, 2]
 
     broker.admin.delete_topics([topic])[topic].result()
     wait_for(lambda: not broker.topics(topic))
     assert "which held the position, was deleted" in replicat.catch_up(expect=3).stderr
     replicat.run("unregister", "--yes")
-    replicat.catch_up()
+    replicat.catch_up(expect=3)
     assert replicat.ids() == [1, 2] * 3

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from tests.support.masks import KEYED
+from tests.support.masks import KEYED, OTHER_KEY
 from tests.support.replicat import LOADED, Replicat
 from tests.targets.postgres.test_clearing import ARCHIVE, begin, everything
 from tests.targets.postgres.test_derived_tables import sync
 from tests.targets.postgres.test_kept_rows import RETYPE, WAITING, wait
-from tests.targets.postgres.test_provenance import HISTORY, SOFT, assert_cleared, capture
+from tests.targets.postgres.test_provenance import HISTORY, SOFT, assert_cleared, capture, with_colmap
 
 pytestmark = pytest.mark.usefixtures("mask_key")
 EXCLUDING = "TABLE public.t, COLSEXCEPT (email);"
@@ -113,3 +113,68 @@ def test_a_replicat_of_another_name_knows_of_refused_rows_and_clears_them(pg_rep
     assert "discarded or skipped: 1" in sync(heir, expect=3).output
     capture(heir, EXCLUDING)
     assert_cleared(heir, needs_repair=True)
+
+
+@pytest.mark.parametrize("change", ["mask", "MASKKEY", "MAP"])
+def test_a_load_that_would_double_the_former_rows_is_held(pg_replicat, monkeypatch, change):
+    replicat, maps = pg_replicat, f"ALLOW REPLACEROWS\n{ARCHIVE}"
+    masked, plain = "TABLE public.t, MASK (email = HASH);", "TABLE public.t;"
+    key = "" if change == "MAP" else "PRIMARY KEY"
+    replicat.source.sql(f"CREATE TABLE t (email text {key}, n int); ALTER TABLE t REPLICA IDENTITY FULL")
+    replicat.source.sql("INSERT INTO t VALUES ('secret1', 1)")
+    replicat.extract.register(f"INITIALLOAD\n{KEYED}\n{masked if change == 'MASKKEY' else plain}")
+    replicat.configure(maps=maps).sync()
+    monkeypatch.setenv("MASK_KEY", OTHER_KEY)
+    start_afresh(replicat, plain if change == "MAP" else masked)
+    replicat.configure(maps=with_colmap(maps, "USEDEFAULTS, n = 2 * n") if change == "MAP" else maps)
+    [deletion] = set(re.findall("DELETE FROM .*? WHERE true", sync(replicat, expect=3).output))
+    assert replicat.target.sql("SELECT n FROM archive") == [(1,)]
+    replicat.target.sql(deletion)
+    sync(replicat)
+    replicat.run("compare")
+
+
+def test_the_kept_rows_of_a_source_that_no_longer_goes_to_the_table_are_cleared(pg_replicat):
+    replicat, origin = pg_replicat, "origin = @GETENV ('GGHEADER', 'TABLENAME')"
+    begin(replicat, maps := SOFT.replace(";", f", COLMAP (USEDEFAULTS, {origin}), KEYCOLS (origin, id);"))
+    replicat.source.sql("ALTER TABLE t RENAME TO u")
+    start_afresh(replicat, EXCLUDING.replace(".t", ".u"))
+    replicat.target.sql("DELETE FROM soft WHERE gone IS NULL")
+    assert_cleared(replicat.configure(maps=maps.replace(".t,", ".u,")), needs_repair=True)
+
+
+def test_a_new_table_under_the_old_name_does_not_hide_the_renamed_one(pg_replicat):
+    begin(pg_replicat, ARCHIVE)
+    start_afresh(pg_replicat, EXCLUDING)
+    pg_replicat.target.sql("ALTER TABLE archive RENAME TO past")
+    assert_cleared(
+        pg_replicat.configure(maps=f"{ARCHIVE}\nMAP public.t, TARGET public.past;"), needs_repair=True
+    )
+
+
+def test_a_rebuilt_history_gets_no_change_twice(pg_replicat):
+    begin(pg_replicat, HISTORY)
+    pg_replicat.run("unregister", "--yes")
+    pg_replicat.target.sql(
+        "CREATE TABLE h AS TABLE history; DROP TABLE history; ALTER TABLE h RENAME TO history"
+    )
+    assert "would get them twice" in pg_replicat.catch_up(expect=3).output
+    pg_replicat.target.sql("TRUNCATE history")
+    sync(pg_replicat)
+    pg_replicat.run("compare")
+
+
+@pytest.mark.parametrize("target_name", ["archive", "other"])
+def test_refused_rows_go_with_their_source_and_their_lack_with_its_table(pg_replicat, target_name):
+    replicat, target = pg_replicat, pg_replicat.target
+    replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY, email text, n int)")
+    target.sql("CREATE TABLE archive (id int PRIMARY KEY, email text, n int CHECK (n < 9))")
+    replicat.extract.register(LOADED)
+    replicat.source.sql("INSERT INTO t VALUES (9, 'secret9', 9)", "DELETE FROM t")
+    replicat.configure(maps=f"REPERROR (DEFAULT, EXCEPTION)\n{ARCHIVE}").sync(expect=3)
+    start_afresh(replicat, EXCLUDING)
+    sync(
+        replicat.configure(maps=ARCHIVE.replace("archive", target_name)),
+        expect=3 * (target_name == "archive"),
+    )
+    assert "secret" not in everything(target)

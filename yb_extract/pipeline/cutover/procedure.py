@@ -182,6 +182,7 @@ class Cutover:
             tables = counted(len(self._tables), "table")
             problems = [*schema.view_problems(views, self.target.role, accepted), *sequences.problems]
             problems += await schema.large_object_problems(self.source.control, accepted)
+            problems += schema.partial_copy_problems(facts, accepted)
             problems += verdict.problems or sequences.unpaired
             if self.options.prepares:  # so that a missing right is known before the night
                 problems += [

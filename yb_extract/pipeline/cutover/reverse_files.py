@@ -19,7 +19,7 @@ from yb_extract.mapping.map_rules import MapRule
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name, TablePattern
 from yb_extract.pipeline.compare.facts import PipelineFacts
-from yb_extract.pipeline.cutover.schema import copied_tables, uncopied_tables
+from yb_extract.pipeline.cutover.schema import copied_tables, partial_capture, uncopied_tables
 
 _KEYWORD = re.compile(r"\s*(\w*)")
 _LOGIN = ("SETENV", *LOGIN_KEYWORDS)
@@ -114,11 +114,7 @@ def _inverse(rule: MapRule) -> MapRule | YbxError:
 def _lossy_tables(facts: PipelineFacts, copied: Collection[Name]) -> Iterator[YbxError]:
     """Yield an error for each table of which the target gets only some columns, rows or changes."""
     for table in facts.captured.values():
-        lacks_columns = table.source and table.source.column_names != table.layout.column_names
-        lacks_values = lacks_columns or table.layout.is_transformed
-        is_partial = (
-            lacks_values or table.fingerprint.has_row_filter or facts.eligibility.skips_changes(table)
-        )
+        is_partial = partial_capture(facts, table) or facts.eligibility.skips_changes(table)
         if is_partial and table.name in copied:
             message = f"{facts.extract.name} leaves out columns, rows or changes of {table.layout.name}"
             fix = f"capture the whole table, {_OWN_FILES}"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 
 from yb_extract.errors import Code, Problems, YbxError
+from yb_extract.extract.schema.projection import as_sent
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.structure import Kind, Structure
@@ -13,6 +14,7 @@ from yb_extract.pipeline.compare.facts import PipelineFacts
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
+from yb_extract.trail.state import Table
 
 _NOT_POPULATED = "55000"
 _LARGE_OBJECTS = "pg_largeobject"
@@ -35,6 +37,29 @@ def require_plain_copies(facts: PipelineFacts) -> None:
     if errors:
         why = "and a cut-over is only for one plain copy of each table"
         raise Problems([YbxError(Code.TARGET_NOT_READY, f"{what}, {why}", fix) for what, fix in errors])
+
+
+def partial_capture(facts: PipelineFacts, table: Table) -> str:
+    """Say how the table's copy differs from it by design, in a way that `compare` allows."""
+    entry = facts.entries.get(table.relation_id)
+    is_unpublished = entry is not None and len(entry.unsent_attnums) > len(entry.generated)
+    if is_unpublished or as_sent(table).layout.column_names != table.layout.column_names:
+        return "leaves out some of its columns"
+    if table.fingerprint.has_row_filter:
+        return "gets only the rows that its publication lets through"
+    return "ignores its deletes or truncates" if table.layout.keeps_rows else ""
+
+
+def partial_copy_problems(facts: PipelineFacts, accepted: Collection[str]) -> Iterator[YbxError]:
+    """Yield an error for each table that is captured only in part, unless a DBA has accepted that."""
+    for table in facts.captured.values():
+        shown = table.layout.name
+        if facts.target_of(table.name) and shown not in accepted and (how := partial_capture(facts, table)):
+            yield YbxError(
+                Code.TARGET_NOT_READY,
+                f"the application would not find {shown} as it is, since {facts.extract.name} {how}",
+                f"capture the whole table; or if that is meant, add --accept {shlex.quote(shown)}",
+            )
 
 
 def copied_tables(facts: PipelineFacts) -> dict[Name, Name]:

@@ -94,6 +94,8 @@ class SavedPosition(Struct, frozen=True):
     """The schema, table and reason of each stale table that has no gap in the trail."""
     partitions: dict[str, int] = field(name="partitions", default_factory=dict)
     """The number of partitions over which each topic's keys are spread."""
+    topic_ids: list[str] = field(name="topic_ids", default_factory=list)
+    """The IDs of those topics."""
     causes: list[tuple[str, str, GapCause | None]] = field(name="causes", default_factory=list)
     """The schema, table and cause of each table in `not_live`."""
     derivations: list[tuple[Name, Derivation]] = field(name="derivations", default_factory=list)

@@ -2,12 +2,14 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
 from msgspec.structs import replace
 
 from yb_extract.config.settings.replicat import ReplicatSettings
+from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Code, YbxError
 from yb_extract.formats import topic_name
 from yb_extract.formats.messages import Format, TableFormat
@@ -18,9 +20,9 @@ from yb_extract.model.names import Name
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.postgres import sql
 from yb_extract.replicat.group import ReplicatGroup
-from yb_extract.targets.kafka.position import TopicStates
+from yb_extract.targets.kafka.position import SavedPosition, TopicStates
 from yb_extract.targets.kafka.producer import BY_KEY, TransactionalProducer
-from yb_extract.targets.kafka.topics import COMPACTED, KEPT_WHOLE, Topics, TopicSpec
+from yb_extract.targets.kafka.topics import COMPACTED, KEPT_WHOLE, TopicFacts, Topics, TopicSpec
 from yb_extract.trail import Layout, Position, TableEvent, TrailReader
 from yb_extract.trail.state import Table, TableState
 
@@ -166,8 +168,44 @@ class Router:
         """Each table's `TopicRoute.counts`."""
         self.partitions: dict[str, int] = {}
         """The number of partitions over which each topic's keys are spread."""
+        self.topic_ids: dict[str, str] = {}
+        """The ID that each of those topics had when it got its first message."""
         self.former_columns: dict[str, list[str]] = {}
         self.warnings: dict[str, YbxError] = {}
+
+    def resume(self, saved: SavedPosition, tables: list[Table]) -> bool:
+        """Take the saved topics. Mark the tables of deleted ones stale, and return whether there were any."""
+        found, known = (
+            self.topics.describe([t for t in saved.partitions if t in self.topics]),
+            {*saved.topic_ids},
+        )
+        self.topic_ids = {topic: facts.id for topic, facts in found.items() if facts.id in known}
+        self.partitions = {topic: saved.partitions[topic] for topic in self.topic_ids}
+        lost = saved.partitions.keys() - self.partitions.keys()
+        for name, topic in self._topics_of(tables if lost else []):
+            if topic in lost:
+                self.states.mark_stale(name, f"topic {topic} was deleted, with the rows that it had")
+        return bool(lost)
+
+    def begin(self, tables: list[Table]) -> None:
+        """Mark the tables stale whose topics have messages, although no position says of what."""
+        for name, topic in self._topics_of(tables):
+            if topic in self.topics and self._has_offsets(topic):
+                self.states.mark_stale(name, f"topic {topic} has messages from before this Replicat began")
+
+    def _topics_of(self, tables: list[Table]) -> Iterator[tuple[Name, str]]:
+        for table in tables:
+            for name, route in self.replicat.routes.copies(table.name, table.partition_of).items():
+                if table.state != TableState.NOT_CAPTURED:
+                    yield name, self.topics.name_for(route.target)
+
+    def require_same_topics(self, names: Collection[str]) -> dict[str, TopicFacts]:
+        """Describe some of our topics. If one has been deleted, start a new session, which finds that too."""
+        found = self.topics.describe(names)
+        for topic in names:
+            if topic not in found or found[topic].id != self.topic_ids[topic]:
+                raise Restart(f"topic {topic} was deleted")
+        return found
 
     def find(self, record: RowBatch | TableEvent, *, is_announced: bool = False) -> TopicRoute | None:
         """Return the table's route, and create its topic if need be.
@@ -193,7 +231,7 @@ class Router:
                 message = f"topic {topic} is new, and lacks the earlier rows of {layout.name}"
                 self.states.mark_stale(name, message)
         if topic not in self.partitions:
-            self.partitions[topic] = self.topics.partition_count(topic)
+            self.topic_ids[topic], self.partitions[topic] = self.topics.facts(topic)
         self.producer.prepare(topic)
         return self.by_name.setdefault(name, TopicRoute(topic, route.key_columns, self.counts[name]))
 
@@ -201,10 +239,13 @@ class Router:
         """Forget a table that is no longer captured, so that another may have its topic."""
         if destination := self.by_name.pop(name, None):
             self.partitions.pop(destination.topic, None)
+            self.topic_ids.pop(destination.topic, None)
 
     def has_messages(self, destination: TopicRoute) -> bool:
-        topic = destination.topic
-        return bool(destination.counts) or any(self.topics.extents(topic, self.topics.partition_count(topic)))
+        return bool(destination.counts) or self._has_offsets(destination.topic)
+
+    def _has_offsets(self, topic: str) -> bool:
+        return any(self.topics.extents(topic, self.topics.partition_count(topic)))
 
     def follow_columns(self, destination: TopicRoute, layout: Layout) -> None:
         """Mark the table stale if its earlier messages lack a column's values, so that a load sends them."""
@@ -236,7 +277,8 @@ class Router:
             for destination in self.by_name.values()
             if destination and destination.counts and destination.format and destination.partition == BY_KEY
         ]
-        counts = self.topics.partition_counts([destination.topic for destination, _ in written])
+        found = self.require_same_topics({destination.topic for destination, _ in written})
+        counts = {topic: facts.partitions for topic, facts in found.items()}
         grown = [pair for pair in written if counts[pair[0].topic] > self.partitions[pair[0].topic]]
         for destination, layout in grown:
             now, before = counts[destination.topic], self.partitions[destination.topic]

@@ -37,6 +37,7 @@ from yb_extract.trail.state import TableState
 T = TypeVar("T")
 # An open transaction locks nothing in Kafka, and sending pauses for each commit.
 _RECORDS_PER_COMMIT = 500_000
+_TOPIC_CHECK_SECONDS = 30
 
 
 class KafkaSession:
@@ -58,6 +59,7 @@ class KafkaSession:
         self.cleanup = Cleanup(client, self._topics, self._producer, self.states)
         self._rows = RowSender(self.router, self._publish_staleness)
         self._has_whole_rows = not config.settings.partial_rows
+        self._checked_at = time.monotonic()
 
     def open(self) -> StoredPosition | None:
         for idle in self._config.idle_keywords():
@@ -81,9 +83,15 @@ class KafkaSession:
             stored = StoredPosition(saved.trail_id, Position.parse(saved.position))
         if stored and stored.trail_id != self._header.trail_id:
             return stored  # the loop refuses it; saving nothing lets the position's owner go on
+        has_lost_topics = False
         if saved and stored:
             self._resume(saved)
-        if not self._memory.has_claimed:
+            has_lost_topics = self.router.resume(saved, tables)
+        elif saved:
+            self.states.restore(saved)
+        else:
+            self.router.begin(tables)
+        if has_lost_topics or not self._memory.has_claimed:
             self._save(stored.position if stored else None)
             self._memory.has_claimed = True
         if stored and self.cleanup.run():
@@ -92,7 +100,6 @@ class KafkaSession:
 
     def _resume(self, saved: SavedPosition) -> None:
         position.require_format(saved, self._config.message_format)
-        self.router.partitions = dict(saved.partitions)
         self.states.restore(saved)
         if saved.maps != self._maps:
             tables = [table.name for table in self._replicat.trail_tables()]
@@ -205,6 +212,7 @@ class KafkaSession:
                 self._memory.counts.add(name, *counts.popitem())
         if self.cleanup.run():
             self._save(stored.position)
+        self._check_all_topics()
 
     def _save(self, at: Position | None) -> None:
         saved = SavedPosition(
@@ -214,6 +222,7 @@ class KafkaSession:
             self._memory.run,
             self._maps,
             partitions=self.router.partitions,
+            topic_ids=list(self.router.topic_ids.values()),
             has_whole_rows=self._has_whole_rows,
             cleared=list(self.cleanup.cleared.values()),
             to_compact=sorted(self.cleanup.to_compact),
@@ -227,6 +236,13 @@ class KafkaSession:
     def idle(self) -> None:
         self._producer.poll()
         self._topics.poll(0)
+        self._check_all_topics()
+
+    def _check_all_topics(self) -> None:
+        """Now and then, also look for the deleted topics of tables that get no changes."""
+        if time.monotonic() > self._checked_at + _TOPIC_CHECK_SECONDS:
+            self.router.require_same_topics(self.router.topic_ids)
+            self._checked_at = time.monotonic()
 
     def close(self) -> None:
         self._producer.abandon()

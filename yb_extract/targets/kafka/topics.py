@@ -1,10 +1,10 @@
 """Finds, creates and configures topics."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
@@ -27,6 +27,13 @@ COMPACTED = {"cleanup.policy": "compact"}
 KEPT_WHOLE = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 _BROKERS_DEFAULT = -1
 _PROPAGATION_SECONDS = 0.01
+_ID_CHARACTERS = 8
+
+
+class TopicFacts(NamedTuple):
+    id: str
+    """Tells it from an earlier topic of its name. It is cut short, since each commit stores it."""
+    partitions: int
 
 
 @dataclass(frozen=True)
@@ -116,13 +123,27 @@ class Topics:
                         raise
                 return
 
-    def partition_counts(self, names: list[str]) -> dict[str, int]:
-        """Count the partitions of topics that are known to exist, in one request."""
-        if not names:
-            return {}
-        with self._client.trying(doing := "count the topics' partitions"):
-            asked = self._admin.describe_topics(TopicCollection(names))
-            return {n: len(self._client.result(doing, {n: asked[n]}, self.poll).partitions) for n in names}
+    def describe(self, names: Collection[str]) -> dict[str, TopicFacts]:
+        """Describe those of these topics that exist, in one request."""
+        found = {}
+        with self._client.trying(doing := "describe the topics"):
+            asked = self._admin.describe_topics(TopicCollection(list(names))) if names else {}
+            for name, answer in asked.items():
+                try:
+                    topic = self._client.result(doing, {name: answer}, self.poll)
+                    found[name] = TopicFacts(str(topic.topic_id)[:_ID_CHARACTERS], len(topic.partitions))
+                except KafkaException as error:
+                    if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                        raise
+        return found
+
+    def facts(self, name: str) -> TopicFacts:
+        """Describe a topic, and wait for a new one to appear."""
+        for _ in self._client.waiting(f"look up topic {name}", self.poll):
+            if found := self.describe([name]):
+                break
+            time.sleep(_PROPAGATION_SECONDS)
+        return found[name]
 
     def partition_count(self, name: str) -> int:
         """Count a topic's partitions, and wait for a new topic to appear."""

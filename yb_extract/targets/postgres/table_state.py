@@ -189,8 +189,13 @@ class TableCopy(Struct):
 
     @property
     def written_columns(self) -> dict[int, str]:
-        """The layout's columns that have a target column, by its number."""
-        names = set(self.layout.column_names)
+        """The layout's columns that have a target column, by its number.
+
+        Until the first is bound, they go by their names in a table where an earlier copy has left values.
+        """
+        names, provenance = set(self.layout.column_names), self.provenance
+        if self.table_oid == provenance.table_oid and not any(binding.attnum for binding in self.bindings):
+            return {attnum: c.name for attnum, c in provenance.columns.items() if c.name in names}
         return {
             binding.attnum: binding.name
             for binding in self.bindings
@@ -229,7 +234,7 @@ class TableCopy(Struct):
             self.provenance.fingerprint = self.derivation.fingerprint
         for attnum, name in self.written_columns.items():
             if attnums is None or attnum in attnums:
-                self.provenance.record(attnum, names[attnum], self.derivation.inputs_of(name))
+                self.provenance.record(attnum, names.get(attnum, name), self.derivation.inputs_of(name))
         if self.written_columns:
             self.provenance.table, self.provenance.table_oid = self.target, self.table_oid
             self.provenance.scopes = sorted({*self.provenance.scopes, self.derivation.scope})
@@ -368,7 +373,7 @@ class TableCopy(Struct):
         if self.is_staging_unfit and not self.is_written:
             self.give_up_staging()
         for load in self.unmerged:
-            load.exclude({name for name, shows_less in changed.items() if shows_less}, self.derivation)
+            load.exclude(changed, self.derivation, self.provenance.freed_names)
 
     def give_up_staging(self) -> None:
         """Abandon the staging table, and add the rows that may exist nowhere else to `unmerged`."""

@@ -66,7 +66,7 @@ class Provenance(Struct, omit_defaults=True):
         """Take over the record of another copy that has left rows in the same table."""
         self.table, self.table_oid = earlier.table, earlier.table_oid
         self.scopes = sorted({*self.scopes, *earlier.scopes})
-        self.freed_names |= earlier.freed_names
+        self.fingerprint = self.fingerprint or earlier.fingerprint
         for attnum, column in earlier.columns.items():
             self._merge(attnum, column.name, column.masks)
 
@@ -166,3 +166,6 @@ class Provenance(Struct, omit_defaults=True):
             self.scopes = self.scopes if attnums else []
         if self.table:
             self.table, self.table_oid = table.name, table.oid
+        for column in table.columns:
+            if column.attnum in self.columns:
+                self.columns[column.attnum].name = column.name

@@ -1,7 +1,5 @@
 """Describes the staged rows that no later load would bring again, so that they are never just dropped."""
 
-from collections.abc import Collection
-
 from msgspec import Struct, field
 
 from yb_extract.model.derived import UNDERIVED, Derivation
@@ -29,9 +27,15 @@ class UnmergedLoad(Struct):
     problem: str = field(name="problem", default="")
     """The problem that `info` reports. It is empty until the rows are saved."""
 
-    def exclude(self, sources: Collection[str], present: Derivation) -> None:
-        """Have the saved rows lose what their MAP, or the present one, makes from these source columns."""
-        for cell in self.staged_columns:
+    def exclude(self, changed: dict[str, bool], present: Derivation, freed_names: set[str]) -> None:
+        """Have the saved rows lose what is made from a source column that shows less, by `Provenance.follow`.
+
+        Their own MAP knows its inputs by their names at the time, so one that was renamed counts too.
+        """
+        hidden = {name for name, shows_less in changed.items() if shows_less}
+        computed = dict(self.derivation.inputs)
+        for cell in self.staged_columns if hidden else ():
             inputs = *self.derivation.inputs_of(cell.name), *present.inputs_of(cell.name)
-            if cell.applied_name and any(name in sources for name in inputs):
+            is_safe = hidden.isdisjoint(inputs) and freed_names.isdisjoint(computed.get(cell.name, ()))
+            if cell.applied_name and not is_safe:
                 self.excluded.append(cell.applied_name)

@@ -1,0 +1,65 @@
+"""A topic that is deleted, or that has another Replicat's messages, gets a load before its table is right."""
+
+import shutil
+
+import pytest
+from confluent_kafka.admin import NewTopic
+
+from tests.support.replicat import LOADED
+from tests.support.waiting import wait_for
+from tests.targets.kafka.consumer import table_from
+
+
+@pytest.fixture
+def replicat(postgres, pg_extract, replicat_of):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 5)")
+    pg_extract.register(LOADED).catch_up()
+    replicat = replicat_of(pg_extract.trail)
+    replicat.catch_up()
+    return replicat
+
+
+def delete(broker, topic, *, creates_it_again):
+    broker.admin.delete_topics([topic])[topic].result()
+    wait_for(lambda: topic not in broker.topics(topic), "the topic to go")
+    if creates_it_again:
+        broker.admin.create_topics([NewTopic(topic, 1, 1)])[topic].result()
+
+
+def assert_heals(extract, replicat):
+    extract.catch_up()
+    assert "public.t is stale" in replicat.catch_up(expect=3).output
+    extract.catch_up()
+    replicat.catch_up()
+    replicat.run("compare")
+
+
+@pytest.mark.parametrize(
+    ("creates_it_again", "change"),
+    [(False, "SELECT"), (True, "INSERT INTO t VALUES (6)"), (False, "ALTER TABLE t REPLICA IDENTITY FULL")],
+)
+def test_a_deleted_topic_is_loaded_again(postgres, pg_extract, replicat, broker, creates_it_again, change):
+    delete(broker, replicat.topic("t"), creates_it_again=creates_it_again)
+    postgres.sql(change)
+    assert_heals(pg_extract, replicat)
+    assert table_from(replicat.read("t")) == postgres.rows("t")
+
+
+def test_a_running_replicat_notices_a_topic_that_is_made_anew(postgres, pg_extract, replicat, broker):
+    pg_extract.start()
+    replicat.start()
+    delete(broker, replicat.topic("t"), creates_it_again=True)
+    postgres.sql("INSERT INTO t VALUES (6)")
+    replicat.wait_until(lambda: table_from(replicat.read("t")) == postgres.rows("t"), "all six rows")
+
+
+def test_a_new_trail_removes_the_rows_that_an_earlier_one_has_left(postgres, pg_extract, replicat):
+    for group in (replicat, pg_extract):
+        group.run("unregister", "--yes")
+    for folder in ("dirdat", "dirchk"):
+        shutil.rmtree(pg_extract.home / folder, ignore_errors=True)
+    postgres.sql("DELETE FROM t")
+    pg_extract.register("TABLE public.t;")
+    postgres.sql("INSERT INTO t VALUES (9)")
+    assert_heals(pg_extract, replicat)
+    assert table_from(replicat.read("t")) == [{"id": "9"}]
