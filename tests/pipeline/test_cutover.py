@@ -357,6 +357,7 @@ def test_no_proof_outlasts_a_change_of_rows_that_fires_no_trigger_of_ours(pg_rep
         ("t WHERE (id < 2)", "TABLE public.t;"),
         ("t (id)", "TABLE public.t;"),
         ("t", "TABLE public.t, COLSEXCEPT (v);"),
+        ("t", "TABLE public.t, COLSEXCEPT (g);"),
         ("t", "IGNOREDELETES\nTABLE public.t;"),
     ],
 )
@@ -364,11 +365,36 @@ def test_a_table_that_is_captured_in_part_must_be_accepted(pg_replicat, publishe
     replicat = pg_replicat
     replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v text)")
     replicat.source.sql(
+        "ALTER TABLE t ADD g int GENERATED ALWAYS AS (id) STORED" if "(g)" in lines else "SELECT"
+    )
+    replicat.source.sql(
         "INSERT INTO t VALUES (1, 'a'), (2, 'b')", f"CREATE PUBLICATION p FOR TABLE {published}"
     )
     replicat.extract.register(f"PUBLICATION p\nINITIALLOAD\n{lines}")
     assert "would not find public.t as it is" in said(cut_over(replicat, expect=3))
     assert cut_over(replicat, "--accept", "public.t")["may_start"]
+
+
+@pytest.mark.parametrize("when", ["between the runs", "until a restart", "only in the file"])
+def test_it_goes_by_the_switches_that_were_in_force(pg_replicat, when):
+    replicat, extract = pg_replicat, pg_replicat.extract
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    replicat.source.sql("INSERT INTO t VALUES (1, 'a')")
+    extract.register("IGNOREUPDATES\n" * (when == "until a restart") + LOADED)
+    if when != "between the runs":
+        extract.start()
+        extract.configure("IGNOREDELETES\n" * (when == "only in the file") + LOADED)
+    cut_over(replicat, "--prepare")
+    if when == "between the runs":
+        extract.configure(f"IGNOREUPDATES\n{LOADED}")
+        replicat.source.sql("UPDATE t SET v = 'b'")
+        extract.catch_up()
+        extract.configure(LOADED)
+    elif when == "until a restart":
+        replicat.source.sql("UPDATE t SET v = 'b'")
+    else:
+        replicat.target.sql("INSERT INTO t VALUES (7, 'stray')")
+    assert "public.t differs in 1 row" in said(cut_over(replicat, expect=3))
 
 
 def test_a_proof_holds_the_trail_until_it_is_released_or_cancelled(pg_replicat):

@@ -182,6 +182,8 @@ class Table(Struct, frozen=True):
     """The enum labels and composite types that are new since `unchecked_micros`."""
     awaits_drop: bool = field(name="awaits_drop", default=False)
     """It left by `table remove`, on a server where that is the step before DROP TABLE."""
+    skipped: tuple[str, ...] = field(name="skipped", default=())
+    """The operations that the Extract's switches leave out, and `transaction` under FILTERTABLE."""
 
     def __post_init__(self) -> None:
         if self.cause is None:

@@ -63,3 +63,20 @@ def test_a_new_trail_removes_the_rows_that_an_earlier_one_has_left(postgres, pg_
     postgres.sql("INSERT INTO t VALUES (9)")
     assert_heals(pg_extract, replicat)
     assert table_from(replicat.read("t")) == [{"id": "9"}]
+
+
+def test_a_deleted_schema_topic_is_filled_again(pg_extract, replicat, broker):
+    delete(broker, f"{replicat.prefix}-schemas", creates_it_again=False)
+    assert_heals(pg_extract, replicat)
+
+
+def test_a_deleted_topic_with_an_escaped_name_is_loaded_again(postgres, pg_extract, replicat_of, broker):
+    postgres.sql("CREATE SCHEMA a; CREATE SCHEMA a_b")
+    postgres.sql(*(f"CREATE TABLE {name} (id int PRIMARY KEY)" for name in ("a.b_c", "a_b.c")))
+    pg_extract.register("INITIALLOAD\nTABLE *.*;").catch_up()
+    replicat = replicat_of(pg_extract.trail).configure(maps="MAP *.*, TARGET *.*;")
+    replicat.catch_up()
+    for topic in list(broker.topics(f"{replicat.prefix}.a")):
+        delete(broker, topic, creates_it_again=False)
+    said = replicat.catch_up(expect=3).output
+    assert all(f"{name} is stale" in said for name in ("a.b_c", "a_b.c"))

@@ -178,3 +178,42 @@ def test_refused_rows_go_with_their_source_and_their_lack_with_its_table(pg_repl
         expect=3 * (target_name == "archive"),
     )
     assert "secret" not in everything(target)
+
+
+def two_tables(replicat):
+    for name in ("t", "u"):
+        replicat.source.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, email text, n int)")
+    replicat.extract.register(LOADED)
+
+
+@pytest.mark.parametrize("excluded", ["t", "u"])
+def test_a_neighbour_in_a_shared_table_neither_takes_nor_clears_the_others_rows(pg_replicat, excluded):
+    def maps(name):
+        options = f"SOFTDELETE (gone), COLMAP (USEDEFAULTS, origin = '{name}'), KEYCOLS (origin, id)"
+        return f"ALLOW REPLACEROWS\nMAP public.{name}, TARGET public.soft, {options};"
+
+    replicat = pg_replicat
+    two_tables(replicat)
+    replicat.source.sql(*(f"INSERT INTO {name} VALUES (1, 'x', 1); DELETE FROM {name}" for name in "tu"))
+    neighbour = Replicat(replicat.extract, replicat.target, "REP2").configure(maps=maps("t"))
+    for one in (neighbour, replicat.configure(maps=maps("u"))):
+        one.sync()
+    neighbour.run("unregister", "--yes")
+    start_afresh(replicat, f"TABLE public.{excluded}, COLSEXCEPT (email);\nTABLE public.*;")
+    for one in (neighbour, replicat):
+        sync(one)
+    assert replicat.target.sql("SELECT origin FROM soft WHERE email IS NULL") == [(excluded,)]
+
+
+@pytest.mark.parametrize(
+    ("unregisters", "more"), [(False, ""), (True, ""), (True, "MAP public.u, TARGET public.other;")]
+)
+def test_refused_rows_follow_their_sources_masks_wherever_it_goes(pg_replicat, unregisters, more):
+    replicat, excluding = pg_replicat, "TABLE public.u, COLSEXCEPT (email);\nTABLE public.*;"
+    two_tables(replicat)
+    replicat.target.sql("CREATE TABLE archive (id int PRIMARY KEY, email text, n int CHECK (n < 9))")
+    replicat.source.sql("INSERT INTO u VALUES (9, 'secret9', 9)")
+    replicat.configure("REPERROR (DEFAULT, EXCEPTION)", ARCHIVE.replace(".t,", ".u,")).sync(expect=3)
+    (start_afresh if unregisters else capture)(replicat, excluding)
+    sync(replicat.configure(maps=f"MAP public.t, TARGET public.archive;\n{more}"))
+    assert "secret" not in everything(replicat.target)

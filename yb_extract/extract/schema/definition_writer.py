@@ -51,7 +51,10 @@ class DefinitionWriter:
     def update(self, table: Table, doubt: str | None = None) -> Table:
         """Write a table's new definition, and then a gap if readers' copies no longer fit."""
         known = self._states.tables[table.relation_id]
-        table = self._states.update_definition(self._with_switches(table))
+        table = self._with_switches(table)
+        if table.skipped != known.skipped and table.layout.number == known.layout.number:
+            table = replace(table, layout=replace(table.layout, number=known.layout.number + 1, changes=()))
+        table = self._states.update_definition(table)
         if not (reason := projection.hiding(known, table) or doubt):
             return table
         has_missed = doubt or known.cause not in (None, GapCause.COLUMNS_HIDDEN)
@@ -62,12 +65,16 @@ class DefinitionWriter:
         return self._states.add(self._with_switches(table), is_empty=is_empty)
 
     def _with_switches(self, table: Table) -> Table:
-        """Make the layout tell readers whether the table's deletes or truncates are ignored."""
+        """Record which of the table's changes are left out, since the file does not say what was in force."""
         rule = self._eligibility.rule(table.lineage)
-        keeps_rows = rule is not None and not rule.ignored.isdisjoint(("delete", "truncate"))
-        if keeps_rows == table.layout.keeps_rows:
+        skipped = (
+            *sorted(rule.ignored if rule else ()),
+            *["transaction"] * bool(self._eligibility.filter_tables),
+        )
+        keeps_rows = "delete" in skipped or "truncate" in skipped
+        if (skipped, keeps_rows) == (table.skipped, table.layout.keeps_rows):
             return table
-        return replace(table, layout=replace(table.layout, keeps_rows=keeps_rows))
+        return replace(table, skipped=skipped, layout=replace(table.layout, keeps_rows=keeps_rows))
 
 
 def _with_unknown_old_rows(layout: Layout) -> Layout:

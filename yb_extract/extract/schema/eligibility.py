@@ -67,9 +67,9 @@ class Eligibility:
         return next(iter(self.rules.matching(lineage)), None)
 
     def skips_changes(self, table: Table) -> bool:
-        """Whether a switch or FILTERTABLE can keep one of its changes out of the trail."""
+        """Whether a switch or FILTERTABLE keeps changes of it out of the trail, now or after a start."""
         rule = self.rule(table.lineage)
-        return bool(self.filter_tables or (rule and rule.ignored))
+        return bool(table.skipped or self.filter_tables or (rule and rule.ignored))
 
     def filters(self, lineage: Sequence[Name]) -> bool:
         return not self.filter_tables.isdisjoint(lineage)

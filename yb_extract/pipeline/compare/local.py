@@ -41,7 +41,7 @@ class LocalCopy(ABC):
 
     def __init__(self, facts: SourceFacts, result: TableResult, feed: Feed) -> None:
         self.result, self.feed, self._replicat = result, feed, facts.replicat
-        self.explanations = Explanations.of(facts, feed.table, keeps_rows=feed.keeps_rows)
+        self.explanations = Explanations.of(feed.table, keeps_rows=feed.keeps_rows)
 
     @abstractmethod
     async def open(self) -> None:

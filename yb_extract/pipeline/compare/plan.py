@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from yb_extract.mapping.table_mapping import keeps_generated
 from yb_extract.model.layout import Column, display_name
 from yb_extract.model.records import Change, Row
-from yb_extract.pipeline.compare.facts import GeneratedColumn, PipelineFacts, SourceFacts
+from yb_extract.pipeline.compare.facts import GeneratedColumn, PipelineFacts
 from yb_extract.pipeline.compare.hashes import HashQueries, amount, float_bits
 from yb_extract.pipeline.compare.results import Key, Problem
 from yb_extract.postgres import numerics, sql
@@ -60,13 +60,13 @@ class Explanations:
     """The columns that a reload cannot put right, each with the problem if it differs."""
 
     @classmethod
-    def of(cls, facts: SourceFacts, table: Table, *, keeps_rows: bool = False) -> Self:
-        """Return what follows from the Extract's switches. `keeps_rows` follows from the MAP's."""
-        rule = facts.eligibility.rule(table.lineage)
-        ignored = rule.ignored if rule else frozenset()
-        caveats = [f"IGNORE{op.upper()}S leaves out changes" for op in ("insert", "update") if op in ignored]
-        caveats += ["FILTERTABLE leaves out transactions"] if facts.eligibility.filter_tables else []
-        return cls(keeps_rows or not ignored.isdisjoint(("delete", "truncate")), caveats)
+    def of(cls, table: Table, *, keeps_rows: bool = False) -> Self:
+        """Return what follows from the Extract's switches in force. `keeps_rows` follows from the MAP's."""
+        caveats = [
+            f"IGNORE{op.upper()}S leaves out changes" for op in ("insert", "update") if op in table.skipped
+        ]
+        caveats += ["FILTERTABLE leaves out transactions"] if "transaction" in table.skipped else []
+        return cls(keeps_rows or table.layout.keeps_rows, caveats)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def plan_table(
     columns += (Column(c.name, c.type_oid, -1, c.type_name) for c in unsent.values())
     key = key or pair.route.mapping(layout).key or layout.column_names
 
-    ours, theirs, problems, explanations = {}, {}, [], Explanations.of(facts, pair.source)
+    ours, theirs, problems, explanations = {}, {}, [], Explanations.of(pair.source)
     for column in columns:
         name, there = column.name, linked.get(column.name)
         if there is None:

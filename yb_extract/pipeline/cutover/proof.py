@@ -147,21 +147,12 @@ class RowProof:
 
     async def _read_fingerprints(self) -> dict[Name, str]:
         watched = await self._watch.read_fingerprints(table.oid for table in self.tables.values())
-        settings = self.facts.extract.settings
         return {
             pair.source.name: hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
             for pair in self._pairs
             if pair.table and pair.table.oid in watched
-            for rule in [self.facts.eligibility.rule(pair.source.lineage)]
-            for skipped in [(sorted(rule.ignored) if rule else [], settings.filter_tables)]
             for parts in [
-                (
-                    watched[pair.table.oid],
-                    pair.source.relation_id,
-                    pair.source.layout.number,
-                    pair.route,
-                    skipped,
-                )
+                (watched[pair.table.oid], pair.source.relation_id, pair.source.layout.number, pair.route)
             ]
         }
 

@@ -42,8 +42,8 @@ def require_plain_copies(facts: PipelineFacts) -> None:
 def partial_capture(facts: PipelineFacts, table: Table) -> str:
     """Say how the table's copy differs from it by design, in a way that `compare` allows."""
     entry = facts.entries.get(table.relation_id)
-    is_unpublished = entry is not None and len(entry.unsent_attnums) > len(entry.generated)
-    if is_unpublished or as_sent(table).layout.column_names != table.layout.column_names:
+    is_unsent = entry is not None and len(entry.unsent_attnums) > len(table.layout.generated)
+    if is_unsent or as_sent(table).layout.column_names != table.layout.column_names:
         return "leaves out some of its columns"
     if table.fingerprint.has_row_filter:
         return "gets only the rows that its publication lets through"

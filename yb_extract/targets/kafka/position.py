@@ -95,7 +95,7 @@ class SavedPosition(Struct, frozen=True):
     partitions: dict[str, int] = field(name="partitions", default_factory=dict)
     """The number of partitions over which each topic's keys are spread."""
     topic_ids: list[str] = field(name="topic_ids", default_factory=list)
-    """The IDs of those topics."""
+    """The IDs of those topics, and of the schema topic."""
     causes: list[tuple[str, str, GapCause | None]] = field(name="causes", default_factory=list)
     """The schema, table and cause of each table in `not_live`."""
     derivations: list[tuple[Name, Derivation]] = field(name="derivations", default_factory=list)

@@ -173,31 +173,35 @@ class Router:
         self.former_columns: dict[str, list[str]] = {}
         self.warnings: dict[str, YbxError] = {}
 
-    def resume(self, saved: SavedPosition, tables: list[Table]) -> bool:
+    def resume(self, saved: SavedPosition, schema_topic: str) -> bool:
         """Take the saved topics. Mark the tables of deleted ones stale, and return whether there were any."""
-        found, known = (
-            self.topics.describe([t for t in saved.partitions if t in self.topics]),
-            {*saved.topic_ids},
-        )
-        self.topic_ids = {topic: facts.id for topic, facts in found.items() if facts.id in known}
-        self.partitions = {topic: saved.partitions[topic] for topic in self.topic_ids}
-        lost = saved.partitions.keys() - self.partitions.keys()
-        for name, topic in self._topics_of(tables if lost else []):
-            if topic in lost:
-                self.states.mark_stale(name, f"topic {topic} was deleted, with the rows that it had")
+        written = [*saved.partitions, schema_topic]
+        if not saved.topic_ids:  # release 0.1.0 stored neither
+            written += (
+                topic for _, topics in self._topics_of(self.replicat.trail_tables()) for topic in topics
+            )
+        found, known = self.topics.describe({t for t in written if t in self.topics}), set(saved.topic_ids)
+        self.topic_ids = {topic: facts.id for topic, facts in found.items() if facts.id in known or not known}
+        kept = self.topic_ids.keys() - {schema_topic}
+        self.partitions = {topic: saved.partitions.get(topic, found[topic].partitions) for topic in kept}
+        lost = {*saved.partitions, schema_topic} - self.topic_ids.keys()
+        for name, topics in self._topics_of(self.replicat.trail_tables() if lost else []):
+            for topic in sorted(lost.intersection((*topics, schema_topic))):
+                self.states.mark_stale(name, f"topic {topic} was deleted, with what it had of the table")
         return bool(lost)
 
     def begin(self, tables: list[Table]) -> None:
         """Mark the tables stale whose topics have messages, although no position says of what."""
-        for name, topic in self._topics_of(tables):
-            if topic in self.topics and self._has_offsets(topic):
+        for name, topics in self._topics_of(tables):
+            for topic in filter(self._has_offsets, filter(self.topics.__contains__, topics)):
                 self.states.mark_stale(name, f"topic {topic} has messages from before this Replicat began")
 
-    def _topics_of(self, tables: list[Table]) -> Iterator[tuple[Name, str]]:
+    def _topics_of(self, tables: list[Table]) -> Iterator[tuple[Name, set[str]]]:
+        """Yield each captured table's copies, with the names that their topics may have had."""
         for table in tables:
             for name, route in self.replicat.routes.copies(table.name, table.partition_of).items():
                 if table.state != TableState.NOT_CAPTURED:
-                    yield name, self.topics.name_for(route.target)
+                    yield name, set(self.topics.spellings(route.target))
 
     def require_same_topics(self, names: Collection[str]) -> dict[str, TopicFacts]:
         """Describe some of our topics. If one has been deleted, start a new session, which finds that too."""

@@ -86,11 +86,13 @@ class KafkaSession:
         has_lost_topics = False
         if saved and stored:
             self._resume(saved)
-            has_lost_topics = self.router.resume(saved, tables)
+            has_lost_topics = self.router.resume(saved, self._config.schema_topic)
         elif saved:
             self.states.restore(saved)
         else:
             self.router.begin(tables)
+        if (schemas := self._config.schema_topic) not in self.router.topic_ids:
+            self.router.topic_ids[schemas] = self._topics.facts(schemas).id
         if has_lost_topics or not self._memory.has_claimed:
             self._save(stored.position if stored else None)
             self._memory.has_claimed = True

@@ -87,10 +87,13 @@ class Topics:
     def __iter__(self) -> Iterator[str]:
         return iter(self._names.values())
 
+    def spellings(self, table: Name) -> tuple[str, str]:
+        prefix = self._client.config.prefix
+        return topic_name(prefix, table), topic_name(prefix, table, keep_underscores=False)
+
     def name_for(self, table: Name) -> str:
         """Name a table's topic. Kafka refuses `a.b_c` beside `a_b.c`, so the later one is escaped further."""
-        usual = topic_name(self._client.config.prefix, table)
-        escaped = topic_name(self._client.config.prefix, table, keep_underscores=False)
+        usual, escaped = self.spellings(table)
         is_taken = self._names.get(_as_kafka_compares(usual), usual) != usual
         return escaped if is_taken or escaped in self else usual
 

@@ -287,6 +287,8 @@ class TableEvents:
             if not has_merges:  # which may have to commit together with the rows
                 await tables.prepare_together(new, for_loads=False)
             for copy in copies:
+                if not copy.target:
+                    await tables.former.adopt_unmapped(copy)
                 if not await self._loads.merge_if_due(copy) and copy.owes_ddl and not copy.staging:
                     await tables.destination(copy.source)
         if self._loads.retries:

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.model.derived import source_of
+from yb_extract.model.derived import are_siblings, source_of
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
@@ -46,7 +46,7 @@ class FormerCopy(Struct):
         """The open ways to this record.
 
         Its table's rows may be under the name or under the OID, as a DBA may rename or rebuild the table. So
-        each leads here once. Its saved rows go to the first copy that comes by any way.
+        each leads here once. Its saved rows go by their source, or with the table if that source is gone.
         """
         provenance = self.copy.provenance
         claims: list[_Claim] = [("name", provenance.table or ("", "")), ("oid", provenance.table_oid)]
@@ -111,27 +111,48 @@ class FormerCopies:
                     self._by_claim[claim].append(former)
 
     async def succeed(self, copy: TableCopy, table: TargetTable) -> None:
-        """Give a copy what was known of its source's saved rows, and of the rows in its table."""
-        transaction = self._transaction
-        claims: list[_Claim] = [("name", table.name), ("oid", table.oid)]
-        claims += ("source", source_of(copy.source)), ("source", copy.provenance.relation_id)
-        for former in {one.id: one for claim in claims for one in self._by_claim.get(claim, ())}.values():
-            made = {claim[0] for claim in former.claims if claim in claims}
-            if made - {"source"} and self._has_another_heir(copy, former.copy, table):
-                continue
-            if made - {"source"}:
+        """Give a copy what was known of the rows in its table, and its source's saved rows."""
+        for former, made in self._found(("name", table.name), ("oid", table.oid)):
+            if self._is_heir(copy, former.copy, table):
                 self._require_room(copy, former, table)
-            known = deepcopy(former.copy)
-            renamed, changed = known.provenance.catch_up_with(copy.provenance)
-            if made - {"source"}:
-                _inherit_table(copy, known, table)
-            if made and "source" not in former.settled:
-                _inherit_saved_rows(copy, known, renamed, changed)
-                exceptions = ExceptionStore(transaction.connection, transaction.store)
-                await exceptions.adopt(former.replicat, known.source, copy.source)
-            if made:
-                former.settled |= {*made, "source"}
-                await transaction.run([former.statement])
+                _inherit_table(copy, deepcopy(former.copy), table)
+                former.settled |= made
+                await self._transaction.run([former.statement])
+                if _is_same_source(copy, former.copy) or source_of(former.copy.source) not in self._targets:
+                    await self._hand_on_saved_rows(copy, former)
+        await self._adopt_saved_rows(copy)
+
+    async def adopt_unmapped(self, copy: TableCopy) -> None:
+        """Give the saved rows of a source without any MAP to its plain copy, which follows its masks."""
+        if self._by_claim and not self._transaction.replicat.routes.copies(copy.source, copy.partition_of):
+            await self._adopt_saved_rows(copy)
+
+    def _found(self, *claims: _Claim) -> list[tuple[FormerCopy, set[str]]]:
+        """Return the records to which these claims still lead, each with the kinds that do."""
+        formers = {one.id: one for claim in claims for one in self._by_claim.get(claim, ())}
+        made = ((one, {claim[0] for claim in one.claims if claim in claims}) for one in formers.values())
+        return [(one, kinds) for one, kinds in made if kinds]
+
+    async def _adopt_saved_rows(self, copy: TableCopy) -> None:
+        """Another Replicat may be another database's, so its source must have both this name and this OID."""
+        source, relation_id = source_of(copy.source), copy.provenance.relation_id
+        for former, _ in self._found(("source", source), ("source", relation_id)):
+            is_certain = (source_of(former.copy.source), former.copy.provenance.relation_id) == (
+                source,
+                relation_id,
+            )
+            if is_certain or former.replicat == self._transaction.replicat.name:
+                await self._hand_on_saved_rows(copy, former)
+
+    async def _hand_on_saved_rows(self, copy: TableCopy, former: FormerCopy) -> None:
+        transaction = self._transaction
+        if "source" not in former.settled:
+            former.settled.add("source")
+            await transaction.run([former.statement])
+            _inherit_saved_rows(copy, deepcopy(former.copy))
+            transaction.changed.add(copy.source)
+            exceptions = ExceptionStore(transaction.connection, transaction.store)
+            await exceptions.adopt(former.replicat, former.copy.source, copy.source)
 
     def _require_room(self, copy: TableCopy, former: FormerCopy, table: TargetTable) -> None:
         transaction = self._transaction
@@ -141,23 +162,29 @@ class FormerCopies:
         if copy.has_foreign_rows and (obstacle := former.obstacle(copy, table, start)):
             raise obstacle
 
-    def _has_another_heir(self, copy: TableCopy, former: TableCopy, table: TargetTable) -> bool:
-        """Tell whether a former copy's rows in a shared table are of a source that still goes there."""
-        source = source_of(former.source)
-        if source == source_of(copy.source) or not former.derivation.is_apart_from(copy.derivation):
-            return False
-        return (source, table.name) in self._mapped
+    def _is_heir(self, copy: TableCopy, former: TableCopy, table: TargetTable) -> bool:
+        """Tell whether a former copy's rows in a table are this copy's, or of a partition that has left."""
+        if _is_same_source(copy, former) or not former.derivation.is_apart_from(copy.derivation):
+            return True
+        is_sibling = are_siblings(copy.source, former.source)
+        return is_sibling and table.name not in self._targets.get(source_of(former.source), ())
 
     @cached_property
-    def _mapped(self) -> set[tuple[Name, Name]]:
-        """Each source that is captured at the trail's end, with each of its targets."""
+    def _targets(self) -> dict[Name, set[Name]]:
+        """The targets of each source that is captured at the trail's end."""
         replicat = self._transaction.replicat
         return {
-            (table.name, route.target)
+            table.name: {
+                route.target for route in replicat.routes.copies(table.name, table.partition_of).values()
+            }
             for table in replicat.trail_tables()
             if table.state != TableState.NOT_CAPTURED
-            for route in replicat.routes.copies(table.name, table.partition_of).values()
         }
+
+
+def _is_same_source(copy: TableCopy, former: TableCopy) -> bool:
+    is_same_oid = 0 != copy.provenance.relation_id == former.provenance.relation_id
+    return is_same_oid or source_of(copy.source) == source_of(former.source)
 
 
 def _inherit_table(copy: TableCopy, former: TableCopy, table: TargetTable) -> None:
@@ -166,16 +193,18 @@ def _inherit_table(copy: TableCopy, former: TableCopy, table: TargetTable) -> No
     if former.discards.rows and (copy.has_foreign_rows or is_kept):
         rows = copy.discards.rows + former.discards.rows
         copy.discards = replace(copy.discards, rows=rows, last=copy.discards.last or former.discards.last)
+    former.provenance.catch_up_with(copy.provenance)
     former.provenance.move_to(table)
     copy.provenance.inherit(former.provenance)
 
 
-def _inherit_saved_rows(
-    copy: TableCopy, former: TableCopy, renamed: dict[str, str], changed: dict[str, bool]
-) -> None:
+def _inherit_saved_rows(copy: TableCopy, former: TableCopy) -> None:
     """Take over the rows in our own tables, and have them lose what the present masks hide."""
     provenance = copy.provenance
+    renamed, changed = former.provenance.catch_up_with(provenance)
     provenance.freed_names |= former.provenance.freed_names
+    if former.derivation.inputs != copy.derivation.inputs:  # its MAP has put other values under these names
+        provenance.freed_names.update(dict(former.derivation.inputs))
     provenance.newly_hidden |= {*provenance.masks, *provenance.withheld}
     for load in former.unmerged:
         load.exclude(changed, copy.derivation, provenance.freed_names)

@@ -285,10 +285,10 @@ class TableCopy(Struct):
             provenance.source_number, provenance.masks = source.layout.number, source.layout.masks
         if event.layout != self.layout:
             self.begin_provenance()
-        exposed = self.provenance.exposed
+        exposed, is_first = provenance.exposed, not provenance.attnums
         if changed := provenance.follow(source):
             self._follow_masks(changed, self.provenance.exposed - exposed)
-        if not (provenance.table or event.layout.derivation):  # nothing has been written
+        if is_first and not (provenance.table or event.layout.derivation):  # nothing has been written
             provenance.newly_hidden = set()
         self.take_layout(event.layout)
 

@@ -50,7 +50,7 @@ class TargetTables:
         self._by_target: defaultdict[Name | None, list[TableCopy]] = defaultdict(list)
         self._rerouted: list[TableCopy] = []
         """The copies that have left rows in a table which their MAP no longer names."""
-        self._former = FormerCopies(transaction)
+        self.former = FormerCopies(transaction)
         self._left_behind: defaultdict[int | Name | None, dict[int, TableCopy]] = defaultdict(dict)
         """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
         for copy in self.copies.values():
@@ -148,7 +148,7 @@ class TargetTables:
 
     async def resume(self) -> None:
         """Update the copies for what has changed since the last session, in the MAPs or on the target."""
-        await self._former.read()
+        await self.former.read()
         heirs = find_heirs(self.copies, self._replicat.routes)
         own_rows = dict(self._applier.own_rows)
         for name, copy in self.copies.items():
@@ -325,7 +325,7 @@ class TargetTables:
                 other.provenance.move_to(table)
                 copy.provenance.inherit(other.provenance)
                 self._transaction.changed.add(other.source)
-        await self._former.succeed(copy, table)
+        await self.former.succeed(copy, table)
         return table
 
     async def before_shared_ddl(self, copy: TableCopy) -> None:

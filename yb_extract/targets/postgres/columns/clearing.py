@@ -139,6 +139,9 @@ class Clearing:
                 name for name in one.layout.column_names if shown.issuperset(one.derivation.inputs_of(name))
             }
             await exceptions.keep_only(one, safe | shown - set(one.layout.column_names), provenance.since)
+            hidden = dict.fromkeys(provenance.newly_hidden | provenance.freed_names, True)
+            for load in () if one is copy else one.unmerged:  # it gets no events of its own
+                load.exclude(hidden, one.derivation, provenance.freed_names)
             for table, columns in one.former_removals.items():
                 for name in (name for name, sources in columns.items() if not shown.issuperset(sources)):
                     dropping = (
