@@ -231,7 +231,7 @@ def test_without_an_archive_recover_begins_again_and_the_replicat_follows(pg_rep
         source.sql(f"DELETE FROM t WHERE id = {turn}", f"ALTER TABLE t ADD c{turn} int DEFAULT {turn}")
         source.sql("DROP TABLE IF EXISTS gone")
         assert "recover" in extract.catch_up(expect=3).output
-        assert "public.secret was not being captured" in extract.run("recover", "--yes").output
+        assert "public.secret is new or was removed" in extract.run("recover", "--yes").output
         replicat.wait_until_equal("t")
     replicat.wait_until(lambda: replicat.table_status("gone")["state"] == "not captured")
     assert not extract.records(table="secret")
@@ -244,6 +244,26 @@ def test_without_an_archive_recover_begins_again_and_the_replicat_follows(pg_rep
     assert "YBX-4006" in elsewhere.run("start", "--take-over", expect=3).output
     other = extract_on(source, name="EXT2").register()
     assert "YBX-5003" in Replicat(other, replicat.target).catch_up(expect=3).output
+
+
+@pytest.mark.parametrize("kind", ["", "UNLOGGED"])
+def test_a_table_that_is_made_anew_while_the_trail_is_lost_is_not_green(pg_replicat, kind):
+    replicat, extract, source = pg_replicat, pg_replicat.extract, pg_replicat.source
+    source.sql(*(f"CREATE TABLE {t} (id int PRIMARY KEY); INSERT INTO {t} VALUES (1)" for t in "tu"))
+    extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.sync()
+    shutil.move(extract.trail.parent, extract.home / "lost")
+    source.sql("DROP TABLE t", f"CREATE {kind} TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (9)")
+    extract.run("recover", "--yes")
+    assert "while the trail was lost" in replicat.catch_up(expect=3).output
+    replicat.run("compare", expect=1)
+    if kind:
+        source.sql("ALTER TABLE t SET LOGGED")
+    else:
+        assert "table add" in extract.catch_up(expect=3).output
+        extract.run("table add", "public.t")
+    replicat.sync()
+    replicat.assert_equal("t", "u")
 
 
 def test_mapped_copies_follow_the_recovery_of_a_lost_trail(pg_replicat):

@@ -98,6 +98,8 @@ def describe_session(status: Status, session: Session) -> None:
             absent.problem = _WAS_CAPTURED
         elif selection.names(entry.lineage) or selection.choice(entry.lineage):
             absent.problem = _IS_NAMED
+        elif session.eligibility.is_undecided(entry):
+            absent.problem = "it waits for a decision"
     for name in _missing_tables(session):
         status.tables.append(TableStatus(*name, TableState.NOT_CAPTURED, NO_SUCH_TABLE, problem=_IS_NAMED))
 

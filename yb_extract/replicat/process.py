@@ -214,7 +214,7 @@ class ReplicatProcess:
             status.tables = list(map(_under_source_name, status.tables))
         if vanished := delivery.vanished:
             status.tables = [t for t in status.tables if (t.schema, t.table) not in vanished] + [
-                TableStatus(*name, state, "it left the capture while the trail was lost")
+                TableStatus(*name, state, problem="it left the capture while the trail was lost")
                 for name, state in vanished.items()
                 if name not in delivery.unmatched_maps
             ]

@@ -148,7 +148,10 @@ class Fingerprint(Struct, frozen=True):
     If any of them is unchanged, new storage does not mean that the stream missed rows.
     """
     unique_indexes: dict[int, tuple[int, ...]] = field(name="unique_indexes", default_factory=dict)
-    """Under replica identity FULL: the columns of each index that could back KEYCOLS."""
+    """Under replica identity FULL: the columns of each unique index, by its OID.
+
+    They are there by its constraint's OID too, which outlasts REINDEX CONCURRENTLY.
+    """
     column_writers: tuple[str, ...] = field(name="column_writers", default=())
     """On PostgreSQL, the transactions that last wrote the catalog rows of its columns."""
 
@@ -298,6 +301,8 @@ class Choices(Struct, frozen=True, tag="choices"):
     removed: tuple[Name, ...] = field(name="removed", default=())
     aliases: Aliases = field(name="aliases", default=Aliases())
     following: TableTracking = field(name="following", default=TableTracking())
+    undecided: tuple[int, ...] = field(name="undecided", default=())
+    """The ids of the tables for which a lost trail may have had a choice. Each waits for a new one."""
 
     def after(self, names: tuple[Name, ...], *, add: bool) -> "Choices":
         added, removed = set(self.added) - set(names), set(self.removed) - set(names)

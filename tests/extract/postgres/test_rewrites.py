@@ -120,3 +120,30 @@ def test_vacuum_full_does_not_restart_a_load(pg_extract, postgres):
     pg_extract.wait_for_records(1, "load_end")
     assert [len(pg_extract.records(op)) for op in ("gap", "load_begin", "load")] == [0, 1, 400]
     pg_extract.assert_equal("t")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_gap"),
+    [
+        (
+            "ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET id = id + 1;"
+            "ALTER TABLE t ADD PRIMARY KEY (id)",
+            True,
+        ),
+        ("ALTER TYPE mood RENAME VALUE 'low' TO 'bottom'", True),
+        ("REINDEX INDEX CONCURRENTLY t_pkey", False),
+    ],
+)
+def test_a_key_that_was_gone_for_a_while_and_a_label_in_a_multirange_are_gaps(
+    postgres, pg_extract, change, is_gap
+):
+    postgres.sql(
+        "CREATE TYPE mood AS ENUM ('low', 'high'); CREATE TYPE moodrange AS RANGE (subtype = mood)",
+        "CREATE TABLE t (id int PRIMARY KEY, v moodmultirange); ALTER TABLE t REPLICA IDENTITY FULL",
+        "INSERT INTO t SELECT generate_series(1, 3), '{[low,high)}'",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    postgres.sql(change)
+    pg_extract.catch_up()
+    assert bool(pg_extract.records("gap")) == is_gap
+    pg_extract.assert_equal("t")

@@ -69,20 +69,20 @@ async def _read_silent_owner(group: ExtractGroup, server: SourceServer) -> Owner
 async def _ask_to_begin_again(
     group: ExtractGroup, server: SourceServer, owner: Owner, prompter: Prompter
 ) -> Choices:
-    """Confirm the loss, and return the tables to leave out.
+    """Confirm the loss, and return the tables that must wait for an operator.
 
     Only the trail knew of `table remove`, and of excluded tables that were renamed. What remains of both is
-    that our publication lacks those tables.
+    that our publication lacks those tables, as it does those that were made since.
     """
     facts = await checks.survey(server, group.settings, TrailState())
     checks.require_no_errors(checks.findings(facts))
     has_publication = facts.owns_publication and facts.publication_names[0] in facts.publications
-    removed = sorted(table.name for table in facts.capturable if has_publication and not table.is_published)
-    for name in removed:
-        prompter.progress(f"{display_name(*name)} was not being captured, and stays out until `table add`.")
+    unpublished = [table for table in facts.capturable if has_publication and not table.is_published]
+    for name in sorted(table.name for table in unpublished):
+        prompter.progress(f"{display_name(*name)} is new or was removed: `table add` or `table remove` it.")
     prompter.confirm(
         f"There is no trail {group.trail.prefix}, and {group.name} last ran at {owner.written_at}. "
         "If its trail is elsewhere, correct EXTTRAIL instead. "
         "This gives that trail up for good, with all that its readers have not read. Every table gets a gap."
     )
-    return Choices(removed=tuple(removed))
+    return Choices(undecided=tuple(table.relation_id for table in unpublished))

@@ -40,6 +40,7 @@ class Eligibility:
         )
         self.exclusions = Exclusions(self.group, self.selection, self.projections, settings.table_rules)
         self.tracker = TableTracker(state, self.exclusions, settings.filter_tables)
+        self._undecided = frozenset(state.choices.undecided)
         self.frozen_identities: dict[int, str] | None = None
         """The replica identities that the slot froze when it was made. None if the catalog's apply."""
         if registration and dialect.freezes_replica_identity:
@@ -92,10 +93,16 @@ class Eligibility:
         found = self.stream_obstacle(table)
         return found if found and found.loses_changes else self.column_obstacle(table) or found
 
+    def is_undecided(self, table: CatalogTable) -> bool:
+        return table.relation_id in self._undecided and self.selection.choice(table.lineage) is None
+
     def column_obstacle(self, table: CatalogTable) -> Obstacle | None:
         """Return why the file's exclusions and column lists are unclear or unusable for this table."""
         if self.filters(table.lineage):
             return None
+        if self.is_undecided(table):
+            choices = " or ".join(f"`yb-extract table {verb} {self.group}`" for verb in ("add", "remove"))
+            return Obstacle("only the lost trail knew whether it was removed", f"decide with {choices}")
         if lists := self.projections.lists(table.lineage):
             source = layouts.catalog_layout(table)
             misfit = lists.misspelling(source) or lists.misfit(source, lists.narrow(source), self.dialect)

@@ -106,13 +106,18 @@ def doubt(before: Table, after: Table) -> str | None:
 
 
 def key_doubt(known: Table, entry: CatalogTable) -> str | None:
-    """Return why rows may have shared their KEYCOLS for a while, although an index forbids that now."""
-    if not has_substitute_key(known):
-        return None
+    """Return why rows may have shared their key for a while, although an index forbids that now.
+
+    Only under identity FULL does the server take updates and deletes meanwhile.
+    """
     key = set(column_matching.key_attnums(known.layout))
     backing = {id for id, attnums in known.fingerprint.unique_indexes.items() if key.issuperset(attnums)}
     is_replaced = backing and backing.isdisjoint(entry.fingerprint.unique_indexes)
-    return "the unique index on its KEYCOLS was dropped" if is_replaced else None
+    return (
+        f"the unique index on its {'KEYCOLS' if has_substitute_key(known) else 'key'} was dropped"
+        if is_replaced
+        else None
+    )
 
 
 @dataclass(frozen=True)

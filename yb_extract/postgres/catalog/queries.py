@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from yb_extract.postgres import sql
+from yb_extract.postgres.catalog.type_parts import RANGE_SUBTYPE
 from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.replication import heartbeat_table, publications
 
@@ -154,7 +155,7 @@ def details(
             SELECT reached.root, part.type FROM reached JOIN pg_type t ON t.oid = reached.type,
             LATERAL (
                 SELECT unnest(ARRAY[t.typelem, t.typbasetype])
-                UNION ALL SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid
+                UNION ALL {RANGE_SUBTYPE}
                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
             ) AS part(type)
             WHERE part.type >= {FIRST_USER_OID}
@@ -191,10 +192,13 @@ def details(
                    coalesce(keys.attnums, '{{}}') AS key, keys.indexrelid::bigint AS key_index,
                    coalesce(keys.indisreplident, false) AS has_identity_index,
                    (SELECT coalesce(json_object_agg(
-                               x.indexrelid::bigint, (x.indkey::int2[])[0:x.indnkeyatts - 1]
+                               id::bigint, (x.indkey::int2[])[0:x.indnkeyatts - 1]
                                || CASE WHEN x.indpred IS NOT NULL OR NOT x.indimmediate
-                                  THEN ARRAY[0::int2] END ORDER BY x.indexrelid), '{{}}')
-                    FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
+                                  THEN ARRAY[0::int2] END ORDER BY id), '{{}}')
+                    FROM pg_index x, LATERAL (
+                        SELECT x.indexrelid UNION ALL SELECT k.oid FROM pg_constraint k
+                        WHERE conrelid = c.oid AND conindid = x.indexrelid AND contype IN ('p', 'u')
+                    ) AS ids(id) WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
                    ) AS unique_indexes,
                    (SELECT coalesce(json_agg(json_build_array(
                                (x.indkey::int2[])[0:x.indnkeyatts - 1] || {_columns_in("x.indexprs")},
