@@ -231,7 +231,7 @@ def test_without_an_archive_recover_begins_again_and_the_replicat_follows(pg_rep
         source.sql(f"DELETE FROM t WHERE id = {turn}", f"ALTER TABLE t ADD c{turn} int DEFAULT {turn}")
         source.sql("DROP TABLE IF EXISTS gone")
         assert "recover" in extract.catch_up(expect=3).output
-        assert "public.secret is new or was removed" in extract.run("recover", "--yes").output
+        extract.run("recover", "--yes")
         replicat.wait_until_equal("t")
     replicat.wait_until(lambda: replicat.table_status("gone")["state"] == "not captured")
     assert not extract.records(table="secret")
@@ -264,6 +264,30 @@ def test_a_table_that_is_made_anew_while_the_trail_is_lost_is_not_green(pg_repli
         extract.run("table add", "public.t")
     replicat.sync()
     replicat.assert_equal("t", "u")
+
+
+@pytest.mark.parametrize("publication", ["", "PUBLICATION everything"])
+def test_what_was_left_out_stays_out_when_the_trail_is_lost(postgres, pg_extract, publication):
+    columns = "(id int PRIMARY KEY, ssn text)"
+    postgres.sql(
+        f"CREATE TABLE users {columns}; CREATE TABLE excluded (n int, pin text)",
+        "CREATE TABLE removed (k int PRIMARY KEY, card text) PARTITION BY LIST (k)",
+        "CREATE TABLE r1 PARTITION OF removed FOR VALUES IN (1); ALTER TABLE excluded REPLICA IDENTITY FULL",
+        *["CREATE PUBLICATION everything FOR ALL TABLES"] * bool(publication),
+    )
+    tables = "TABLE public.u*, COLSEXCEPT (ssn);\nTABLE public.*;\nTABLEEXCLUDE public.excluded;"
+    pg_extract.register(f"{publication}\nINITIALLOAD\n{tables}")
+    pg_extract.run("table remove", "public.removed", "--yes")
+    postgres.sql("ALTER TABLE users RENAME TO people; ALTER TABLE excluded RENAME TO other")
+    pg_extract.catch_up()
+    shutil.move(pg_extract.trail.parent, pg_extract.home / "lost")
+    postgres.sql("CREATE TABLE r2 PARTITION OF removed FOR VALUES IN (2)")
+    postgres.sql(*(f"INSERT INTO {name} VALUES (2, 'secret')" for name in ("people", "other", "removed")))
+    pg_extract.run("recover", "--yes")
+    pg_extract.catch_up()
+    assert [(row.layout.table, row.after) for row in pg_extract.records("load")] == [("people", {"id": "2"})]
+    pg_extract.run("unregister", "--yes")
+    assert not postgres.value("SELECT to_regclass('yb_extract.heartbeat')")
 
 
 def test_mapped_copies_follow_the_recovery_of_a_lost_trail(pg_replicat):

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from yb_extract.errors import Problems
+from yb_extract.extract.choices_backup import ChoicesBackup
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.load.scheduler import LoadScheduler
 from yb_extract.extract.recorder import Recorder
@@ -75,6 +76,8 @@ class Session:
         self._states = states = TableStates(recorder)
         self.heartbeat = Heartbeat(server, group.name, claimed)
         self._barrier = barrier = Barrier(self.heartbeat, recorder, flusher)
+
+        self._backup = ChoicesBackup(server, group.name, self.heartbeat, flusher)
 
         self.eligibility = eligibility = Eligibility(settings, dialect, recorder.state)
         self.publisher = Publisher(recorder, eligibility, server)
@@ -148,6 +151,7 @@ class Session:
             self._operator_requests.run(),
             self._reader_requests.run(self._note_catalog_reading),
             self._label_checker.run(),
+            self._backup.run(),
             *([self.flusher.archiver.watch()] if self.flusher.archiver else []),
             *([self._poll_flags()] if self.server.dialect.has_gflags else []),
             *([self._poll_retained_log()] if self.server.dialect.has_wal_positions else []),
@@ -167,6 +171,7 @@ class Session:
         while self._owes_loads():
             await asyncio.sleep(_CAUGHT_UP_POLL_SECONDS)
         await self.flusher.flush_to_archive()
+        await self._backup.save()
         await self._confirm_all()
         if self.loads.failures:
             raise Problems(list(self.loads.failures.values()))

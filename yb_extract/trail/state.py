@@ -148,9 +148,9 @@ class Fingerprint(Struct, frozen=True):
     If any of them is unchanged, new storage does not mean that the stream missed rows.
     """
     unique_indexes: dict[int, tuple[int, ...]] = field(name="unique_indexes", default_factory=dict)
-    """Under replica identity FULL: the columns of each unique index, by its OID.
+    """The columns of each unique index, by its OID, its file's and its constraint's.
 
-    They are there by its constraint's OID too, which outlasts REINDEX CONCURRENTLY.
+    DDL that keeps an index in force throughout, as REINDEX and a wider type do, keeps one of those.
     """
     column_writers: tuple[str, ...] = field(name="column_writers", default=())
     """On PostgreSQL, the transactions that last wrote the catalog rows of its columns."""

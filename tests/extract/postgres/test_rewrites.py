@@ -7,6 +7,7 @@ from tests.support.sources import Source
 from tests.support.workload import writers
 
 REWRITE = "ALTER TABLE {t} ALTER n TYPE int USING n + 1"
+IDENTITY = "ALTER TABLE t REPLICA IDENTITY"
 SPELL = "ALTER TABLE {t} SET UNLOGGED; INSERT INTO {t} (id) VALUES (7); ALTER TABLE {t} SET LOGGED"
 VACUUM = "VACUUM FULL {t}"
 KEEP_ROWS = {
@@ -131,6 +132,8 @@ def test_vacuum_full_does_not_restart_a_load(pg_extract, postgres):
             True,
         ),
         ("ALTER TYPE mood RENAME VALUE 'low' TO 'bottom'", True),
+        (f"{IDENTITY} DEFAULT", False),
+        ("ALTER TABLE t ALTER id TYPE numeric(9)", False),
         ("REINDEX INDEX CONCURRENTLY t_pkey", False),
     ],
 )
@@ -139,11 +142,22 @@ def test_a_key_that_was_gone_for_a_while_and_a_label_in_a_multirange_are_gaps(
 ):
     postgres.sql(
         "CREATE TYPE mood AS ENUM ('low', 'high'); CREATE TYPE moodrange AS RANGE (subtype = mood)",
-        "CREATE TABLE t (id int PRIMARY KEY, v moodmultirange); ALTER TABLE t REPLICA IDENTITY FULL",
+        "CREATE TABLE t (id numeric(5) PRIMARY KEY, v moodmultirange); ALTER TABLE t REPLICA IDENTITY FULL",
         "INSERT INTO t SELECT generate_series(1, 3), '{[low,high)}'",
     )
     pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
     postgres.sql(change)
     pg_extract.catch_up()
     assert bool(pg_extract.records("gap")) == is_gap
+    pg_extract.assert_equal("t")
+
+
+def test_a_key_that_was_gone_under_a_brief_identity_full_is_a_gap(postgres, pg_extract):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 1)")
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    postgres.sql(
+        f"{IDENTITY} FULL; ALTER TABLE t DROP CONSTRAINT t_pkey; INSERT INTO t VALUES (1, 9);"
+        f"DELETE FROM t WHERE v = 9; ALTER TABLE t ADD PRIMARY KEY (id); {IDENTITY} DEFAULT"
+    )
+    pg_extract.catch_up()
     pg_extract.assert_equal("t")

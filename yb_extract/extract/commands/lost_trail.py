@@ -2,9 +2,12 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract import checks
 from yb_extract.extract.archive.opening import find_archive_end, take_over_archive, uploader_of
+from yb_extract.extract.choices_backup import read_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.slot.resume_checks import check_trail
@@ -69,12 +72,13 @@ async def _read_silent_owner(group: ExtractGroup, server: SourceServer) -> Owner
 async def _ask_to_begin_again(
     group: ExtractGroup, server: SourceServer, owner: Owner, prompter: Prompter
 ) -> Choices:
-    """Confirm the loss, and return the tables that must wait for an operator.
+    """Confirm the loss, and return the choices that the source has a copy of.
 
-    Only the trail knew of `table remove`, and of excluded tables that were renamed. What remains of both is
-    that our publication lacks those tables, as it does those that were made since.
+    That copy may lack the last `table remove`, which only our publication then shows. So a table that is
+    wanted and not published must wait for an operator, although it may just be new.
     """
-    facts = await checks.survey(server, group.settings, TrailState())
+    choices = await read_backup(server, group.name)
+    facts = await checks.survey(server, group.settings, TrailState(choices=choices))
     checks.require_no_errors(checks.findings(facts))
     has_publication = facts.owns_publication and facts.publication_names[0] in facts.publications
     unpublished = [table for table in facts.capturable if has_publication and not table.is_published]
@@ -85,4 +89,4 @@ async def _ask_to_begin_again(
         "If its trail is elsewhere, correct EXTTRAIL instead. "
         "This gives that trail up for good, with all that its readers have not read. Every table gets a gap."
     )
-    return Choices(undecided=tuple(table.relation_id for table in unpublished))
+    return replace(choices, undecided=tuple(table.relation_id for table in unpublished))

@@ -105,11 +105,13 @@ def doubt(before: Table, after: Table) -> str | None:
     return None
 
 
-def key_doubt(known: Table, entry: CatalogTable) -> str | None:
+def key_doubt(known: Table, layout: Layout, entry: CatalogTable) -> str | None:
     """Return why rows may have shared their key for a while, although an index forbids that now.
 
-    Only under identity FULL does the server take updates and deletes meanwhile.
+    Only under identity FULL does the server take updates and deletes meanwhile. `layout` is the table's next.
     """
+    if "f" not in (known.layout.replica_identity, layout.replica_identity):
+        return None
     key = set(column_matching.key_attnums(known.layout))
     backing = {id for id, attnums in known.fingerprint.unique_indexes.items() if key.issuperset(attnums)}
     is_replaced = backing and backing.isdisjoint(entry.fingerprint.unique_indexes)

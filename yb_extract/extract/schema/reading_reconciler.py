@@ -244,7 +244,7 @@ class ReadingReconciler:
         doubt = projection.doubt(known, table) or layouts.layout_doubt(known, layout)
         if known.last_attnum:  # otherwise this is its first catalog reading
             doubt = doubt or layouts.catalog_doubt(known, layout, entry, self._dialect, type_facts)
-        table = self._writer.update(table, doubt or projection.key_doubt(known, entry))
+        table = self._writer.update(table, doubt or projection.key_doubt(known, layout, entry))
         if known.fingerprint.membership != entry.fingerprint.membership:
             was_in = known.fingerprint.membership
             self._admit(table, entry, "its place in the publication changed" if was_in else JOINED)

@@ -210,7 +210,7 @@ class RelationCache:
         may_be_a_truncate_ahead = self._dialect.streams_truncate and layout.number == known.layout.number
         if layouts.may_be_rewritten(known.fingerprint, ahead) and not may_be_a_truncate_ahead:
             return layouts.REWRITTEN
-        return projection.key_doubt(known, ahead)
+        return projection.key_doubt(known, layout, ahead)
 
     def note_truncate(self, table: Table, xid: int) -> None:
         """Note that a streamed TRUNCATE explains whatever storage this transaction gave the table."""

@@ -196,7 +196,9 @@ def details(
                                || CASE WHEN x.indpred IS NOT NULL OR NOT x.indimmediate
                                   THEN ARRAY[0::int2] END ORDER BY id), '{{}}')
                     FROM pg_index x, LATERAL (
-                        SELECT x.indexrelid UNION ALL SELECT k.oid FROM pg_constraint k
+                        SELECT x.indexrelid UNION SELECT i.relfilenode FROM pg_class i
+                        WHERE i.oid = x.indexrelid AND i.relfilenode <> 0
+                        UNION SELECT k.oid FROM pg_constraint k
                         WHERE conrelid = c.oid AND conindid = x.indexrelid AND contype IN ('p', 'u')
                     ) AS ids(id) WHERE x.indrelid = c.oid AND x.indisunique AND x.indisvalid
                    ) AS unique_indexes,

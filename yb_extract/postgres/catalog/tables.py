@@ -316,7 +316,7 @@ def _tables(
                 membership=" ".join(h.stamp for h in memberships) if table.is_logged and not as_root else "",
                 type_facts={name: fact for c in sent for name, fact in type_facts[c.type_oid].items()},
                 witnesses=tuple(_witnesses(table, memberships)) if dialect.streams_truncate else (),
-                unique_indexes=table.unique_indexes if table.replica_identity == "f" else {},
+                unique_indexes=table.unique_indexes,
             ),
         )
 

@@ -1,7 +1,7 @@
 """The heartbeat table: one row for each Extract, which names the slot's owner and stores its heartbeat.
 
 Everything that the stream must show us is in `token`. It changes with every write, so it is sent even
-under YugabyteDB's replica identity CHANGE.
+under YugabyteDB's replica identity CHANGE. A second row, `NAME choices`, may have a document in `token`.
 """
 
 import re
@@ -128,6 +128,7 @@ class HeartbeatRow:
 
     def __init__(self, group: str) -> None:
         self._name = sql.literal(group)
+        self._choices_name = sql.literal(f"{group} choices")
         self._is_ours = f"extract_name = {self._name}"
 
     def insert_sql(self, trail_id: str) -> str:
@@ -135,7 +136,21 @@ class HeartbeatRow:
         return f"INSERT INTO {QUALIFIED} (extract_name, trail_id) VALUES ({values})"
 
     def delete_sql(self) -> str:
-        return f"DELETE FROM {QUALIFIED} WHERE {self._is_ours}"
+        return f"DELETE FROM {QUALIFIED} WHERE extract_name IN ({self._name}, {self._choices_name})"
+
+    async def read_choices(self, connection: Connection) -> str | None:
+        return await connection.value(
+            f"SELECT (SELECT token FROM {QUALIFIED} WHERE extract_name = {self._choices_name})"
+        )
+
+    async def write_choices(self, connection: Connection, claim: int, text: str) -> None:
+        """Store the document, unless another run has claimed the slot."""
+        await connection.query(
+            f"""INSERT INTO {QUALIFIED} (extract_name, trail_id, token)
+                SELECT {self._choices_name}, trail_id, {sql.literal(text)} FROM {QUALIFIED}
+                WHERE {self._is_ours} AND claim = {claim}
+                ON CONFLICT (extract_name) DO UPDATE SET token = excluded.token, written_at = now()"""
+        )
 
     async def read(self, connection: Connection) -> Owner | None:
         if (await read_objects(connection)).table_oid is None:
