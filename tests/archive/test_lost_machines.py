@@ -277,15 +277,23 @@ def test_what_was_left_out_stays_out_when_the_trail_is_lost(postgres, pg_extract
     )
     tables = "TABLE public.u*, COLSEXCEPT (ssn);\nTABLE public.*;\nTABLEEXCLUDE public.excluded;"
     pg_extract.register(f"{publication}\nINITIALLOAD\n{tables}")
-    pg_extract.run("table remove", "public.removed", "--yes")
     postgres.sql("ALTER TABLE users RENAME TO people; ALTER TABLE excluded RENAME TO other")
-    pg_extract.catch_up()
+    if publication:
+        pg_extract.catch_up()
+    pg_extract.run("table remove", "public.removed", "--yes")
+    shutil.rmtree(pg_extract.home / "dirchk")
     shutil.move(pg_extract.trail.parent, pg_extract.home / "lost")
+    if not publication:  # it waits for a decision
+        postgres.sql("CREATE TABLE new (a int PRIMARY KEY); INSERT INTO new VALUES (1)")
     postgres.sql("CREATE TABLE r2 PARTITION OF removed FOR VALUES IN (2)")
     postgres.sql(*(f"INSERT INTO {name} VALUES (2, 'secret')" for name in ("people", "other", "removed")))
-    pg_extract.run("recover", "--yes")
-    pg_extract.catch_up()
-    assert [(row.layout.table, row.after) for row in pg_extract.records("load")] == [("people", {"id": "2"})]
+    postgres.sql("CREATE TABLE backup AS TABLE other; ALTER TABLE backup REPLICA IDENTITY FULL")
+    for turn in (1, 2):
+        pg_extract.run("recover", "--yes")
+        pg_extract.catch_up(expect=0 if publication else 3)
+        assert [(r.layout.table, r.after) for r in pg_extract.records("load")] == [("people", {"id": "2"})]
+        if turn == 1:
+            shutil.move(pg_extract.trail.parent, pg_extract.home / "lost again")
     pg_extract.run("unregister", "--yes")
     assert not postgres.value("SELECT to_regclass('yb_extract.heartbeat')")
 

@@ -4,9 +4,10 @@ import asyncio
 
 import msgspec
 
+from yb_extract.errors import Code, YbxError
 from yb_extract.extract.stream.barrier import Heartbeat
 from yb_extract.extract.stream.flusher import Flusher
-from yb_extract.postgres.replication.heartbeat_table import HeartbeatRow
+from yb_extract.postgres.replication.heartbeat_table import QUALIFIED, HeartbeatRow
 from yb_extract.postgres.source_server import SourceServer
 from yb_extract.trail.state import Choices
 
@@ -14,8 +15,25 @@ _POLL_SECONDS = 0.25
 
 
 async def read_backup(server: SourceServer, group: str) -> Choices:
-    text = await HeartbeatRow(group).read_choices(server.control)
-    return msgspec.json.decode(text, type=Choices) if text else Choices()
+    try:
+        return msgspec.json.decode(
+            await HeartbeatRow(group).read_choices(server.control) or "{}", type=Choices
+        )
+    except msgspec.MsgspecError as error:
+        message = f"the row '{group} choices' of {QUALIFIED} cannot be read: {error}"
+        fix = "delete it, and check that the file excludes tables and columns by today's names"
+        raise YbxError(Code.USAGE, message, fix) from None
+
+
+async def write_backup(server: SourceServer, group: str, choices: Choices, claim: int | None = None) -> None:
+    """Bring the copy up to date. With a `claim`, that is left to any newer run."""
+    row, text = HeartbeatRow(group), _as_text(choices)
+    if text != (await row.read_choices(server.control) or _as_text(Choices())):
+        await row.write_choices(server.control, claim, text)
+
+
+def _as_text(choices: Choices) -> str:
+    return msgspec.json.encode(choices).decode()
 
 
 class ChoicesBackup:
@@ -34,7 +52,5 @@ class ChoicesBackup:
         if (choices := self._flusher.written_state.choices) is self._saved:
             return
         async with self._heartbeat.writing:
-            if choices != (self._saved or await read_backup(self._server, self._group)):
-                text, claim = msgspec.json.encode(choices).decode(), self._heartbeat.arrived_token.claim
-                await HeartbeatRow(self._group).write_choices(self._server.control, claim, text)
+            await write_backup(self._server, self._group, choices, self._heartbeat.arrived_token.claim)
         self._saved = choices

@@ -288,6 +288,8 @@ class TableTracking(Struct, frozen=True):
     """The file's patterns and listed columns that have matched something, and so are not misspelt."""
     schemas: tuple[tuple[int, str], ...] = field(name="schemas", default=())
     """Pairs of a schema's OID and a past or present name of it that an exclusion or a column list matches."""
+    newest_id: int = field(name="newest_id", default=0)
+    """The highest id of a table that has been judged. After a lost trail, it alone tells which are new."""
 
 
 class Choices(Struct, frozen=True, tag="choices"):

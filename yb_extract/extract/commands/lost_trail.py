@@ -74,7 +74,7 @@ async def _ask_to_begin_again(
 ) -> Choices:
     """Confirm the loss, and return the choices that the source has a copy of.
 
-    That copy may lack the last `table remove`, which only our publication then shows. So a table that is
+    Release 0.1.0 made no such copy, and only our publication then shows a `table remove`. So a table that is
     wanted and not published must wait for an operator, although it may just be new.
     """
     choices = await read_backup(server, group.name)
@@ -89,4 +89,4 @@ async def _ask_to_begin_again(
         "If its trail is elsewhere, correct EXTTRAIL instead. "
         "This gives that trail up for good, with all that its readers have not read. Every table gets a gap."
     )
-    return replace(choices, undecided=tuple(table.relation_id for table in unpublished))
+    return replace(choices, undecided=(*choices.undecided, *(table.relation_id for table in unpublished)))

@@ -13,6 +13,7 @@ from yb_extract.daemon.monitoring.offline_status import status_of
 from yb_extract.daemon.state_folder import ChangeTables, Reload, StateFolder
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.checks.survey import read_flags
+from yb_extract.extract.choices_backup import read_backup, write_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.schema.eligibility import Eligibility
@@ -123,10 +124,19 @@ def add(group: ExtractGroup, chosen: Chosen, prompter: Prompter, *, now: bool) -
     return is_served
 
 
+async def _back_up_removal(group: ExtractGroup, names: tuple[Name, ...]) -> None:
+    """Note a removal at the source at once, since the request may wait on this machine's disk."""
+    async with reach(group.address) as server:
+        await write_backup(
+            server, group.name, (await read_backup(server, group.name)).after(names, add=False)
+        )
+
+
 def remove(group: ExtractGroup, chosen: Chosen, prompter: Prompter) -> bool:
     """Queue `table remove`, wait until DROP TABLE is safe, and say whether a running Extract served it."""
     listed = ", ".join(display_name(*name) for name in chosen.request.tables)
     prompter.confirm(f"{listed} will be unpublished and no longer captured, until `table add`.")
+    asyncio.run(_back_up_removal(group, chosen.request.tables))
     is_served = group.wait_until_served(group.folder.requests.submit(chosen.request))
     if group.registered_trail()[1].refresh_seconds is not None:
         asyncio.run(_wait_until_safe_to_drop(group, chosen.tables, prompter))

@@ -37,6 +37,7 @@ class TableTracker:
         exclusions.proven = set(choices.following.proven)
         self._listing: CatalogListing | None = None
         self._is_first_time = not (state.registration or state.tables)
+        self._newest_id = choices.following.newest_id
         self._settled = set(state.tables)
         """The tables that are not new to the capture."""
         self._captured_names = {name for table in captured for name in table.lineage}
@@ -82,7 +83,8 @@ class TableTracker:
             return choices
         tables = tuple(table for _, table in sorted(self._tables.items()))
         proven, schemas = tuple(sorted(self._exclusions.proven)), tuple(sorted(self._schemas))
-        following = TableTracking(self._database, tables, proven, schemas)
+        newest_id = max(self._listing.tables, default=0) if self._exclusions.is_used else 0
+        following = TableTracking(self._database, tables, proven, schemas, newest_id)
         return replace(
             choices,
             added=tuple(sorted(name for name, is_added in self._chosen.items() if is_added)),
@@ -180,7 +182,8 @@ class TableTracker:
             self._settled = set()
         for relation_id, table in listing.tables.items():
             goes_by_name = table.is_partitioned or self._database != listing.database
-            if self._is_first_time or (goes_by_name and table.name in self._captured_names):
+            is_judged = not (is_same_database and 0 < self._newest_id < relation_id)
+            if (self._is_first_time and is_judged) or (goes_by_name and table.name in self._captured_names):
                 self._settled.add(relation_id)
 
     def _follow_choices(self, listing: CatalogListing, remembered: dict[int, TrackedTable]) -> None:

@@ -143,12 +143,12 @@ class HeartbeatRow:
             f"SELECT (SELECT token FROM {QUALIFIED} WHERE extract_name = {self._choices_name})"
         )
 
-    async def write_choices(self, connection: Connection, claim: int, text: str) -> None:
-        """Store the document, unless another run has claimed the slot."""
+    async def write_choices(self, connection: Connection, claim: int | None, text: str) -> None:
+        """Store the document, unless a `claim` is given and another run has claimed the slot."""
         await connection.query(
             f"""INSERT INTO {QUALIFIED} (extract_name, trail_id, token)
                 SELECT {self._choices_name}, trail_id, {sql.literal(text)} FROM {QUALIFIED}
-                WHERE {self._is_ours} AND claim = {claim}
+                WHERE {self._is_ours} AND claim = {"claim" if claim is None else claim}
                 ON CONFLICT (extract_name) DO UPDATE SET token = excluded.token, written_at = now()"""
         )
 
