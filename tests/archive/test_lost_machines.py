@@ -298,6 +298,39 @@ def test_what_was_left_out_stays_out_when_the_trail_is_lost(postgres, pg_extract
     assert not postgres.value("SELECT to_regclass('yb_extract.heartbeat')")
 
 
+@pytest.mark.parametrize("then", ["rename", "add", "register"])
+def test_a_choice_that_was_only_queued_outlasts_the_machine(postgres, pg_extract, then):
+    postgres.sql(*(f"CREATE TABLE {t} (id int PRIMARY KEY); INSERT INTO {t} VALUES (1)" for t in "tuv"))
+    pg_extract.register()
+    for name in "uv":
+        pg_extract.run("table remove", f"public.{name}", "--yes")
+    if then == "rename":
+        postgres.sql("ALTER TABLE u RENAME TO w")
+    elif then == "add":
+        pg_extract.run("table add", "public.u")
+    else:
+        pg_extract.run("unregister", "--yes")
+        pg_extract.register()
+    for folder in ("dirdat", "dirchk"):
+        shutil.rmtree(pg_extract.home / folder)
+    pg_extract.run("recover", "--yes")
+    assert {row.layout.table for row in pg_extract.records("load")} == {"t", *"u" * (then == "add")}
+
+
+def test_an_old_copy_that_moves_in_while_the_trail_is_lost_is_judged(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE users (id int PRIMARY KEY, ssn text); INSERT INTO users VALUES (1, 'secret')",
+        "CREATE SCHEMA attic; CREATE TABLE attic.bak AS TABLE users",
+        "ALTER TABLE attic.bak ADD PRIMARY KEY (id)",
+        "CREATE PUBLICATION p FOR ALL TABLES",
+    )
+    pg_extract.register("PUBLICATION p\nTABLE public.users, COLSEXCEPT (ssn);\nTABLE public.*;")
+    postgres.sql("ALTER TABLE attic.bak SET SCHEMA public")
+    shutil.rmtree(pg_extract.trail.parent)
+    pg_extract.run("recover", "--yes")
+    assert [row.after for row in pg_extract.records("load")] == [{"id": "1"}] * 2
+
+
 def test_mapped_copies_follow_the_recovery_of_a_lost_trail(pg_replicat):
     replicat, extract, source = pg_replicat, pg_replicat.extract, pg_replicat.source
     source.sql(TABLE)

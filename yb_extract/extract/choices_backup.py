@@ -1,17 +1,24 @@
 """Copies the trail's `Choices` to the source, so that what is left out stays out if the trail is lost."""
 
 import asyncio
+from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
+from yb_extract.daemon.state_folder import ChangeTables
 from yb_extract.errors import Code, YbxError
+from yb_extract.extract.group import ExtractGroup
+from yb_extract.extract.request_handler import OperatorRequests
+from yb_extract.extract.schema.table_tracker import TableTracker
 from yb_extract.extract.stream.barrier import Heartbeat
 from yb_extract.extract.stream.flusher import Flusher
+from yb_extract.postgres.catalog.tables import CatalogListing
 from yb_extract.postgres.replication.heartbeat_table import QUALIFIED, HeartbeatRow
 from yb_extract.postgres.source_server import SourceServer
-from yb_extract.trail.state import Choices
+from yb_extract.trail.state import Choices, TrailState
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1
 
 
 async def read_backup(server: SourceServer, group: str) -> Choices:
@@ -36,12 +43,29 @@ def _as_text(choices: Choices) -> str:
     return msgspec.json.encode(choices).decode()
 
 
+def for_backup(state: TrailState, tracker: TableTracker | None = None) -> Choices:
+    """Return what the copy is to have: the trail's choices, or else those that a tracker has come to."""
+    choices = tracker.stored(state.choices) if tracker else state.choices
+    return replace(choices, captured=tuple(sorted(state.tables)) if choices.following.tables else None)
+
+
+def choose_as_queued(group: ExtractGroup, tracker: TableTracker, listing: CatalogListing) -> None:
+    """Have a tracker anticipate each `table add` and `table remove` that waits on this machine's disk."""
+    for request in group.folder.requests.pending().values():
+        if isinstance(request, ChangeTables) and request.database == listing.database:
+            tracker.choose(request.relation_ids, add=request.add)
+
+
+@dataclass
 class ChoicesBackup:
     """Writes the copy whenever the choices on disk have changed. It has names, and no row's values."""
 
-    def __init__(self, server: SourceServer, group: str, heartbeat: Heartbeat, flusher: Flusher) -> None:
-        self._server, self._group, self._heartbeat, self._flusher = server, group, heartbeat, flusher
-        self._saved: Choices | None = None
+    server: SourceServer
+    group: str
+    heartbeat: Heartbeat
+    flusher: Flusher
+    requests: OperatorRequests
+    _saved: Choices | None = None
 
     async def run(self) -> None:
         while True:
@@ -49,8 +73,8 @@ class ChoicesBackup:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def save(self) -> None:
-        if (choices := self._flusher.written_state.choices) is self._saved:
-            return
-        async with self._heartbeat.writing:
-            await write_backup(self._server, self._group, choices, self._heartbeat.arrived_token.claim)
-        self._saved = choices
+        """Write the copy, unless it may be ahead of the trail by a request that is still to be served."""
+        if (choices := for_backup(self.flusher.written_state)) != self._saved and self.requests.are_served:
+            async with self.heartbeat.writing:
+                await write_backup(self.server, self.group, choices, self.heartbeat.arrived_token.claim)
+            self._saved = choices

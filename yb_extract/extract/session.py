@@ -77,8 +77,6 @@ class Session:
         self.heartbeat = Heartbeat(server, group.name, claimed)
         self._barrier = barrier = Barrier(self.heartbeat, recorder, flusher)
 
-        self._backup = ChoicesBackup(server, group.name, self.heartbeat, flusher)
-
         self.eligibility = eligibility = Eligibility(settings, dialect, recorder.state)
         self.publisher = Publisher(recorder, eligibility, server)
         self._relations = relations = RelationCache(states, eligibility, self.publisher.why_unpublished)
@@ -100,6 +98,7 @@ class Session:
         handover = SlotHandover(server, eligibility, states, barrier, self.receiver, poller)
         queue = group.folder.requests
         self._operator_requests = OperatorRequests(queue, eligibility, states, barrier, poller, handover)
+        self._backup = ChoicesBackup(server, group.name, self.heartbeat, flusher, self._operator_requests)
         self._reader_requests = ReaderRequests(group.trail, states, barrier, poller)
 
     @property

@@ -288,8 +288,6 @@ class TableTracking(Struct, frozen=True):
     """The file's patterns and listed columns that have matched something, and so are not misspelt."""
     schemas: tuple[tuple[int, str], ...] = field(name="schemas", default=())
     """Pairs of a schema's OID and a past or present name of it that an exclusion or a column list matches."""
-    newest_id: int = field(name="newest_id", default=0)
-    """The highest id of a table that has been judged. After a lost trail, it alone tells which are new."""
 
 
 class Choices(Struct, frozen=True, tag="choices"):
@@ -305,6 +303,8 @@ class Choices(Struct, frozen=True, tag="choices"):
     following: TableTracking = field(name="following", default=TableTracking())
     undecided: tuple[int, ...] = field(name="undecided", default=())
     """The ids of the tables for which a lost trail may have had a choice. Each waits for a new one."""
+    captured: tuple[int, ...] | None = field(name="captured", default=None)
+    """In their copy at the source: the ids of the captured tables, so that any other counts as new."""
 
     def after(self, names: tuple[Name, ...], *, add: bool) -> "Choices":
         added, removed = set(self.added) - set(names), set(self.removed) - set(names)

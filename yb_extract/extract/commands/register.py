@@ -18,7 +18,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.extract import checks
 from yb_extract.extract.archive.opening import archiving
 from yb_extract.extract.checks import Finding, SourceSurvey
-from yb_extract.extract.choices_backup import write_backup
+from yb_extract.extract.choices_backup import choose_as_queued, for_backup, write_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.schema.publication import publish_by_hand
@@ -194,7 +194,8 @@ async def register_anew(
             await _find_empty(connection, wanted) if is_first and not group.settings.initial_load else set()
         )
         _add_tables(states, facts, wanted, empty, None if is_first else load_due)
-    await write_backup(server, group.name, states.recorder.state.choices)
+    choose_as_queued(group, facts.eligibility.tracker, catalog.listing)
+    await write_backup(server, group.name, for_backup(states.recorder.state, facts.eligibility.tracker))
     return list(states.tables.values())
 
 

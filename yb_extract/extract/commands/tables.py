@@ -13,7 +13,7 @@ from yb_extract.daemon.monitoring.offline_status import status_of
 from yb_extract.daemon.state_folder import ChangeTables, Reload, StateFolder
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.checks.survey import read_flags
-from yb_extract.extract.choices_backup import read_backup, write_backup
+from yb_extract.extract.choices_backup import choose_as_queued, for_backup, write_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.schema.eligibility import Eligibility
@@ -26,7 +26,7 @@ from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.dialects import YugabyteDialect
 from yb_extract.postgres.replication import publications, slots
 from yb_extract.postgres.source_server import SourceServer, reach
-from yb_extract.trail.state import Registration, TableState, past_refresh_micros
+from yb_extract.trail.state import Choices, Registration, TableState, past_refresh_micros
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 30
@@ -44,6 +44,7 @@ class Chosen:
     """The selection of tables as it will be once the request is served."""
     publications: tuple[str, ...]
     untracked: frozenset[int]
+    choices: Choices
 
     def statements(self) -> list[str]:
         """Return the SQL that changes the publications, for a DBA to run."""
@@ -74,6 +75,7 @@ async def _look_up(group: ExtractGroup, pick: Callable[[set[Name]], set[Name]], 
         eligibility = Eligibility(group.settings, server.dialect, end.state)
         catalog = eligibility.open_catalog()
         await catalog.read(server.control)
+        choose_as_queued(group, eligibility.tracker, catalog.listing)
         lineages = catalog.listing.lineages
         known = set(catalog.listing.ids)
         known |= set() if add else {table.name for table in end.state.tables.values()}
@@ -93,7 +95,8 @@ async def _look_up(group: ExtractGroup, pick: Callable[[set[Name]], set[Name]], 
     request = ChangeTables(
         tuple(sorted(names)), add, database=catalog.listing.database, relation_ids=relation_ids
     )
-    return Chosen(request, found, eligibility, registration.publications, untracked)
+    choices = for_backup(end.state, eligibility.tracker)
+    return Chosen(request, found, eligibility, registration.publications, untracked, choices)
 
 
 def _matching(text: str, known: set[Name]) -> list[Name]:
@@ -110,6 +113,7 @@ def add(group: ExtractGroup, chosen: Chosen, prompter: Prompter, *, now: bool) -
         if found and not (now and found.needs_only_a_new_slot):
             message = f"{table.display_name} cannot be captured: {found.reason}"
             raise YbxError(Code.TABLE_NOT_CAPTURABLE, message, found.fix)
+    asyncio.run(_back_up(group, chosen))
     is_served = group.wait_until_served(group.folder.requests.submit(replace(chosen.request, now=now)))
     names = set(chosen.request.tables)
     afterwards = asyncio.run(_look_up(group, lambda _: names, add=True)) if is_served else chosen
@@ -124,19 +128,17 @@ def add(group: ExtractGroup, chosen: Chosen, prompter: Prompter, *, now: bool) -
     return is_served
 
 
-async def _back_up_removal(group: ExtractGroup, names: tuple[Name, ...]) -> None:
-    """Note a removal at the source at once, since the request may wait on this machine's disk."""
+async def _back_up(group: ExtractGroup, chosen: Chosen) -> None:
+    """Note a choice at the source at once, since its request may wait on this machine's disk."""
     async with reach(group.address) as server:
-        await write_backup(
-            server, group.name, (await read_backup(server, group.name)).after(names, add=False)
-        )
+        await write_backup(server, group.name, chosen.choices)
 
 
 def remove(group: ExtractGroup, chosen: Chosen, prompter: Prompter) -> bool:
     """Queue `table remove`, wait until DROP TABLE is safe, and say whether a running Extract served it."""
     listed = ", ".join(display_name(*name) for name in chosen.request.tables)
     prompter.confirm(f"{listed} will be unpublished and no longer captured, until `table add`.")
-    asyncio.run(_back_up_removal(group, chosen.request.tables))
+    asyncio.run(_back_up(group, chosen))
     is_served = group.wait_until_served(group.folder.requests.submit(chosen.request))
     if group.registered_trail()[1].refresh_seconds is not None:
         asyncio.run(_wait_until_safe_to_drop(group, chosen.tables, prompter))

@@ -36,9 +36,8 @@ class TableTracker:
         self._former_schemas: dict[int, list[str]] = {}
         exclusions.proven = set(choices.following.proven)
         self._listing: CatalogListing | None = None
-        self._is_first_time = not (state.registration or state.tables)
-        self._newest_id = choices.following.newest_id
-        self._settled = set(state.tables)
+        self._is_first_time = not (state.registration or state.tables) and choices.captured is None
+        self._settled = set(state.tables or choices.captured or ())
         """The tables that are not new to the capture."""
         self._captured_names = {name for table in captured for name in table.lineage}
         self._departed_names = {table.name for table in state.departed.values()}
@@ -83,13 +82,13 @@ class TableTracker:
             return choices
         tables = tuple(table for _, table in sorted(self._tables.items()))
         proven, schemas = tuple(sorted(self._exclusions.proven)), tuple(sorted(self._schemas))
-        newest_id = max(self._listing.tables, default=0) if self._exclusions.is_used else 0
-        following = TableTracking(self._database, tables, proven, schemas, newest_id)
+        following = TableTracking(self._database, tables, proven, schemas)
         return replace(
             choices,
             added=tuple(sorted(name for name, is_added in self._chosen.items() if is_added)),
             removed=tuple(sorted(name for name, is_added in self._chosen.items() if not is_added)),
             aliases=self._projections.aliases,
+            captured=None,
             following=following if tables or proven or schemas else TableTracking(),
         )
 
@@ -182,8 +181,7 @@ class TableTracker:
             self._settled = set()
         for relation_id, table in listing.tables.items():
             goes_by_name = table.is_partitioned or self._database != listing.database
-            is_judged = not (is_same_database and 0 < self._newest_id < relation_id)
-            if (self._is_first_time and is_judged) or (goes_by_name and table.name in self._captured_names):
+            if self._is_first_time or (goes_by_name and table.name in self._captured_names):
                 self._settled.add(relation_id)
 
     def _follow_choices(self, listing: CatalogListing, remembered: dict[int, TrackedTable]) -> None:
