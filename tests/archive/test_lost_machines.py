@@ -331,6 +331,21 @@ def test_an_old_copy_that_moves_in_while_the_trail_is_lost_is_judged(postgres, p
     assert [row.after for row in pg_extract.records("load")] == [{"id": "1"}] * 2
 
 
+def test_only_new_tables_are_taken_for_copies_after_a_lost_trail(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE users (id int PRIMARY KEY, email text); CREATE PUBLICATION p FOR ALL TABLES",
+        "CREATE TABLE shops (id int PRIMARY KEY, email text) PARTITION BY LIST (id)",
+        "CREATE TABLE shop PARTITION OF shops DEFAULT; INSERT INTO shops VALUES (1, 'open')",
+    )
+    lines = "TABLE public.users, COLSEXCEPT (email);\nTABLE public.*;\nTABLEEXCLUDE public.secret*;"
+    pg_extract.register(f"PUBLICATION p\n{lines}")
+    postgres.sql("CREATE TABLE secrets AS SELECT 'hush' AS pin, 1 AS n; CREATE TABLE bak AS TABLE secrets")
+    postgres.sql("ALTER TABLE bak ADD PRIMARY KEY (n)")
+    shutil.rmtree(pg_extract.trail.parent)
+    pg_extract.run("recover", "--yes")
+    assert [row.after for row in pg_extract.records("load")] == [{"id": "1", "email": "open"}]
+
+
 def test_mapped_copies_follow_the_recovery_of_a_lost_trail(pg_replicat):
     replicat, extract, source = pg_replicat, pg_replicat.extract, pg_replicat.source
     source.sql(TABLE)

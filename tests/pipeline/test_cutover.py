@@ -397,6 +397,20 @@ def test_it_goes_by_the_switches_that_were_in_force(pg_replicat, when):
     assert "public.t differs in 1 row" in said(cut_over(replicat, expect=3))
 
 
+def test_a_domains_sequence_is_moved_and_a_view_that_a_rehearsal_has_refreshed_is_refreshed(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE SCHEMA ids; CREATE SEQUENCE ids.s; CREATE DOMAIN ident AS bigint DEFAULT nextval('ids.s')",
+        "CREATE TABLE t (id ident PRIMARY KEY); CREATE MATERIALIZED VIEW m AS SELECT count(*) FROM t",
+    )
+    source.sql("INSERT INTO t DEFAULT VALUES", "REFRESH MATERIALIZED VIEW m")
+    replicat.extract.register(LOADED)
+    cut_over(replicat.configure(maps="MAP public.*, TARGET public.*;"), "--prepare")
+    target.sql("INSERT INTO t VALUES (9)", "REFRESH MATERIALIZED VIEW m", "DELETE FROM t WHERE id = 9")
+    cut_over(replicat)
+    assert target.sql("SELECT count, nextval('ids.s') FROM m") == [(1, 2)]
+
+
 def test_a_proof_holds_the_trail_until_it_is_released_or_cancelled(pg_replicat):
     replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
     extract.configure(LOADED, trail_options="MEGABYTES 1")

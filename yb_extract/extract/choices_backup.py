@@ -10,6 +10,7 @@ from yb_extract.daemon.state_folder import ChangeTables
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.request_handler import OperatorRequests
+from yb_extract.extract.schema.eligibility import Eligibility
 from yb_extract.extract.schema.table_tracker import TableTracker
 from yb_extract.extract.stream.barrier import Heartbeat
 from yb_extract.extract.stream.flusher import Flusher
@@ -43,10 +44,16 @@ def _as_text(choices: Choices) -> str:
     return msgspec.json.encode(choices).decode()
 
 
-def for_backup(state: TrailState, tracker: TableTracker | None = None) -> Choices:
-    """Return what the copy is to have: the trail's choices, or else those that a tracker has come to."""
-    choices = tracker.stored(state.choices) if tracker else state.choices
-    return replace(choices, captured=tuple(sorted(state.tables)) if choices.following.tables else None)
+def for_backup(state: TrailState, choices: Choices, eligibility: Eligibility) -> Choices:
+    """Add the captured tables to the choices, if a new table could be a copy of what the file leaves out."""
+    if not eligibility.exclusions.is_used:
+        return choices
+    return replace(choices, captured={id: table.lineage for id, table in sorted(state.tables.items())})
+
+
+def choices_to_come(state: TrailState, eligibility: Eligibility) -> Choices:
+    """Return the copy for a command whose tracker is ahead of the trail."""
+    return for_backup(state, eligibility.tracker.stored(state.choices), eligibility)
 
 
 def choose_as_queued(group: ExtractGroup, tracker: TableTracker, listing: CatalogListing) -> None:
@@ -65,6 +72,7 @@ class ChoicesBackup:
     heartbeat: Heartbeat
     flusher: Flusher
     requests: OperatorRequests
+    eligibility: Eligibility
     _saved: Choices | None = None
 
     async def run(self) -> None:
@@ -74,7 +82,10 @@ class ChoicesBackup:
 
     async def save(self) -> None:
         """Write the copy, unless it may be ahead of the trail by a request that is still to be served."""
-        if (choices := for_backup(self.flusher.written_state)) != self._saved and self.requests.are_served:
+        state = self.flusher.written_state
+        if (
+            choices := for_backup(state, state.choices, self.eligibility)
+        ) != self._saved and self.requests.are_served:
             async with self.heartbeat.writing:
                 await write_backup(self.server, self.group, choices, self.heartbeat.arrived_token.claim)
             self._saved = choices

@@ -98,7 +98,9 @@ class Session:
         handover = SlotHandover(server, eligibility, states, barrier, self.receiver, poller)
         queue = group.folder.requests
         self._operator_requests = OperatorRequests(queue, eligibility, states, barrier, poller, handover)
-        self._backup = ChoicesBackup(server, group.name, self.heartbeat, flusher, self._operator_requests)
+        self._backup = ChoicesBackup(
+            server, group.name, self.heartbeat, flusher, self._operator_requests, eligibility
+        )
         self._reader_requests = ReaderRequests(group.trail, states, barrier, poller)
 
     @property

@@ -303,8 +303,8 @@ class Choices(Struct, frozen=True, tag="choices"):
     following: TableTracking = field(name="following", default=TableTracking())
     undecided: tuple[int, ...] = field(name="undecided", default=())
     """The ids of the tables for which a lost trail may have had a choice. Each waits for a new one."""
-    captured: tuple[int, ...] | None = field(name="captured", default=None)
-    """In their copy at the source: the ids of the captured tables, so that any other counts as new."""
+    captured: dict[int, tuple[Name, ...]] | None = field(name="captured", default=None)
+    """In their copy at the source: each captured table's lineage by its id, so that others count as new."""
 
     def after(self, names: tuple[Name, ...], *, add: bool) -> "Choices":
         added, removed = set(self.added) - set(names), set(self.removed) - set(names)

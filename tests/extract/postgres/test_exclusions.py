@@ -380,3 +380,14 @@ def test_a_choice_follows_a_rename_and_ends_with_its_table(pg_extract, postgres)
         assert states(pg_extract) == dict.fromkeys(("queued", "served", "renamed", "still_in"), "live")
     pg_extract.assert_equal("queued", "served")
     pg_extract.assert_equal("still_in", schema="other")
+
+
+@pytest.mark.parametrize("clause", ["COLSEXCEPT (ssn)", "MASK (ssn = NULL)"])
+@pytest.mark.parametrize("change", ["SELECT", "UPDATE u SET id = 2"])
+def test_a_column_that_was_generated_from_a_hidden_one_stays_hidden(postgres, pg_extract, clause, change):
+    postgres.sql("CREATE TABLE u (id int PRIMARY KEY, ssn text, g text GENERATED ALWAYS AS (ssn) STORED)")
+    postgres.sql("INSERT INTO u VALUES (1, 'hush')")
+    pg_extract.register(f"INITIALLOAD\nTABLE public.u, {clause};").catch_up()
+    postgres.sql("ALTER TABLE u ALTER g DROP EXPRESSION", change)
+    pg_extract.catch_up()
+    assert "hush" not in str([row.after for row in pg_extract.records("load", "update")])

@@ -18,7 +18,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.extract import checks
 from yb_extract.extract.archive.opening import archiving
 from yb_extract.extract.checks import Finding, SourceSurvey
-from yb_extract.extract.choices_backup import choose_as_queued, for_backup, write_backup
+from yb_extract.extract.choices_backup import choices_to_come, choose_as_queued, write_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.schema.publication import publish_by_hand
@@ -195,7 +195,7 @@ async def register_anew(
         )
         _add_tables(states, facts, wanted, empty, None if is_first else load_due)
     choose_as_queued(group, facts.eligibility.tracker, catalog.listing)
-    await write_backup(server, group.name, for_backup(states.recorder.state, facts.eligibility.tracker))
+    await write_backup(server, group.name, choices_to_come(states.recorder.state, facts.eligibility))
     return list(states.tables.values())
 
 

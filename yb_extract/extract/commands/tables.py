@@ -13,7 +13,7 @@ from yb_extract.daemon.monitoring.offline_status import status_of
 from yb_extract.daemon.state_folder import ChangeTables, Reload, StateFolder
 from yb_extract.errors import Code, YbxError
 from yb_extract.extract.checks.survey import read_flags
-from yb_extract.extract.choices_backup import choose_as_queued, for_backup, write_backup
+from yb_extract.extract.choices_backup import choices_to_come, choose_as_queued, write_backup
 from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.schema.eligibility import Eligibility
@@ -95,7 +95,7 @@ async def _look_up(group: ExtractGroup, pick: Callable[[set[Name]], set[Name]], 
     request = ChangeTables(
         tuple(sorted(names)), add, database=catalog.listing.database, relation_ids=relation_ids
     )
-    choices = for_backup(end.state, eligibility.tracker)
+    choices = choices_to_come(end.state, eligibility)
     return Chosen(request, found, eligibility, registration.publications, untracked, choices)
 
 

@@ -8,7 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
-from yb_extract.extract.schema.projection import ABSENT, ColumnLists, as_sent, folded, withheld_attnums
+from yb_extract.extract.schema.projection import (
+    ABSENT,
+    NO_LISTS,
+    ColumnLists,
+    as_sent,
+    folded,
+    withheld_attnums,
+)
 from yb_extract.extract.schema.row_filter import alias_key
 from yb_extract.mapping.masks import Secret
 from yb_extract.mapping.table_rules import TableRule, TableRules, key_columns
@@ -142,11 +149,21 @@ class Projections:
             was[c.attnum]: c.name for c in source.columns if c.attnum in was and was[c.attnum] != c.name
         }
         self.follow_columns(lineage, renames, [name for attnum, name in was.items() if attnum in hidden])
+        self._follow_expressions(as_sent(known).layout, source, lineage)
         lists = self.lists(lineage) or lists
         # A misspelt edit must not expose a column that the old list withheld or masked.
         hidden |= {column.attnum for column in known.layout.columns if column.mask}
         if is_current and not any(lists.lets_through(c.name) for c in source.columns if c.attnum in hidden):
             self._note(noted, {(listed, ABSENT) for listed in lists.lacking(source)})
+
+    def _follow_expressions(self, before: Layout, source: Layout, lineage: Sequence[Name]) -> None:
+        """Give a column that is no longer generated the lists of its inputs, whose values it still shows."""
+        lists = self.lists(lineage) or NO_LISTS
+        for name, attnums in zip(before.generated, before.generated_from, strict=False):
+            inputs = [c.name for c in before.columns if c.attnum in attnums and name in source.column_names]
+            for rule in lists.all_rules:
+                hiding = (listed for listed in rule.hidden_columns if lists.finds(rule, listed, inputs))
+                self._note(self._columns[lineage[-1]], {(listed, name) for listed in hiding})
 
     def _note(self, known: set[T], found: set[T]) -> None:
         if not found <= known:

@@ -37,9 +37,10 @@ class TableTracker:
         exclusions.proven = set(choices.following.proven)
         self._listing: CatalogListing | None = None
         self._is_first_time = not (state.registration or state.tables) and choices.captured is None
-        self._settled = set(state.tables or choices.captured or ())
+        lineages = {table.relation_id: table.lineage for table in captured} or choices.captured or {}
+        self._settled = set(lineages)
         """The tables that are not new to the capture."""
-        self._captured_names = {name for table in captured for name in table.lineage}
+        self._captured_names = {name for lineage in lineages.values() for name in lineage}
         self._departed_names = {table.name for table in state.departed.values()}
         self._may_have_forgotten = state.may_have_forgotten
         self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)

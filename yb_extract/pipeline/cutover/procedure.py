@@ -254,16 +254,28 @@ class Cutover:
         return proof
 
     async def _refresh(self, views: list[schema.ViewPair]) -> None:
-        """Refresh each view, unless we have done so since the source last did."""
+        """Refresh each view, unless we have done so, and nobody has since on either side."""
         if not views:
             return
         with self.log.step("Views") as step:
-            stamps = {v.target.oid: await schema.read_stamp(self.source.control, v.source) for v in views}
-            current = {oid for oid, stamp in stamps.items() & self.state.view_stamps.items() if stamp}
-            due = [v.target for v in views if not (v.target.is_populated and v.target.oid in current)]
+            source, target = self.source.control, self.target.connection
+            at_source = {v.target.oid: await schema.read_stamp(source, v.source) for v in views}
+
+            async def stamp(view: schema.MaterializedView) -> str:
+                return (
+                    at_source[view.oid] and f"{at_source[view.oid]}, {await schema.read_stamp(target, view)}"
+                )
+
+            stamps = dict.fromkeys(at_source, "") | self.state.view_stamps
+            due = [
+                v.target
+                for v in views
+                if not stamps[v.target.oid] or await stamp(v.target) != stamps[v.target.oid]
+            ]
             if due and self.options.prepares:  # the target must have the rows behind those stamps
                 await self._groups.wait(barrier.catch_up(self.replicat, self.target, self._cursor))
-            await schema.refresh_views(self.target.connection, due)
+            await schema.refresh_views(target, due)
+            stamps |= {view.oid: await stamp(view) for view in due}
             await self._store(replace(self.state, view_stamps=stamps))
             step.outcome = f"{len(due):,} of {counted(len(views), 'materialized view')} refreshed"
 

@@ -142,10 +142,10 @@ def view_problems(views: list[ViewPair], role: str, accepted: Collection[str]) -
             )
 
 
-async def read_stamp(source: Connection, view: MaterializedView) -> str:
+async def read_stamp(connection: Connection, view: MaterializedView) -> str:
     """Return a text that changes when a view is refreshed, or nothing if we cannot read the view."""
     try:
-        stamp = await source.value(
+        stamp = await connection.value(
             f"""SELECT concat_ws(' ', (SELECT relfilenode FROM pg_class WHERE oid = {view.oid}), count(*),
                                  sum(hashtextextended(ROW(v.*)::text COLLATE "C", 0)))
                 FROM {sql.name(*view.name)} v"""

@@ -78,6 +78,10 @@ async def _read_sequences(connection: Connection) -> list[CatalogSequence]:
                           FROM pg_depend JOIN pg_attrdef d ON classid = 'pg_attrdef'::regclass
                                                           AND objid = d.oid
                           WHERE (refclassid, refobjid) = ('pg_class'::regclass, c.oid)
+                          UNION ALL SELECT attrelid, attnum, false  -- by a domain's default
+                          FROM pg_depend JOIN pg_attribute ON classid = 'pg_type'::regclass
+                                                          AND objid = atttypid
+                          WHERE (refclassid, refobjid) = ('pg_class'::regclass, c.oid)
                          ) AS used(relation, place, is_owner)
                     JOIN pg_attribute ON (attrelid, attnum) = (relation, place)
                     JOIN pg_class t ON t.oid = relation JOIN pg_namespace s ON s.oid = t.relnamespace

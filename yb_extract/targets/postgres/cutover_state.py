@@ -74,7 +74,7 @@ class CutoverState(Struct, frozen=True):
 
     proof: Proof | None = field(name="proof", default=None)
     view_stamps: dict[int, str] = field(name="view_stamps", default_factory=dict)
-    """For each materialized view that we have refreshed: a digest of the source's rows before that."""
+    """For each materialized view that we refreshed: digests of the source's rows before, and ours after."""
     is_way_back: bool = field(name="is_way_back", default=False)
     """Whether this Replicat writes to an old source, whose tables are watched for stray writes."""
     has_begun_fallback: bool = field(name="has_begun_fallback", default=False)
