@@ -411,6 +411,36 @@ def test_a_domains_sequence_is_moved_and_a_view_that_a_rehearsal_has_refreshed_i
     assert target.sql("SELECT count, nextval('ids.s') FROM m") == [(1, 2)]
 
 
+def test_a_view_is_refreshed_in_the_databases_time_zone_and_after_a_concurrent_refresh(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE TABLE t (at timestamptz PRIMARY KEY); CREATE MATERIALIZED VIEW m AS SELECT at::date FROM t",
+        "CREATE UNIQUE INDEX ON m (at)",
+    )
+    target.sql(f"ALTER DATABASE {target.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    source.sql("INSERT INTO t VALUES ('2026-03-01 20:00Z')", "REFRESH MATERIALIZED VIEW m")
+    source.sql("INSERT INTO t VALUES ('2026-04-01Z')")
+    replicat.extract.register(LOADED)
+    cut_over(replicat, "--prepare")
+    source.sql("DELETE FROM t WHERE at = '2026-04-01Z'", "REFRESH MATERIALIZED VIEW CONCURRENTLY m")
+    cut_over(replicat)
+    assert target.sql("SELECT at::text FROM m") == [("2026-03-02",)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("ALTER TABLE t DISABLE TRIGGER ALL", "check the constraints of public.t are disabled"),
+        ("CREATE POLICY nothing ON t AS RESTRICTIVE USING (false)", "nothing"),
+    ],
+)
+def test_checks_that_the_target_lacks_or_adds_unseen_are_refused(pg_replicat, change, cause):
+    pg_replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, parent int REFERENCES t)")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.target.sql(change)
+    assert cause in said(cut_over(pg_replicat, expect=3))
+
+
 def test_a_proof_holds_the_trail_until_it_is_released_or_cancelled(pg_replicat):
     replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
     extract.configure(LOADED, trail_options="MEGABYTES 1")

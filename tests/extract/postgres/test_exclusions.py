@@ -382,12 +382,22 @@ def test_a_choice_follows_a_rename_and_ends_with_its_table(pg_extract, postgres)
     pg_extract.assert_equal("still_in", schema="other")
 
 
-@pytest.mark.parametrize("clause", ["COLSEXCEPT (ssn)", "MASK (ssn = NULL)"])
-@pytest.mark.parametrize("change", ["SELECT", "UPDATE u SET id = 2"])
+@pytest.mark.parametrize("clause", ["COLSEXCEPT (ssn)", "MASK (ssn = LAST 4)"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE u ALTER g DROP EXPRESSION",
+        "ALTER TABLE u ALTER g DROP EXPRESSION; ALTER TABLE u RENAME g TO h; UPDATE u SET id = 2",
+        "CREATE TABLE bak AS TABLE u; ALTER TABLE bak ADD PRIMARY KEY (id)",
+    ],
+)
 def test_a_column_that_was_generated_from_a_hidden_one_stays_hidden(postgres, pg_extract, clause, change):
-    postgres.sql("CREATE TABLE u (id int PRIMARY KEY, ssn text, g text GENERATED ALWAYS AS (ssn) STORED)")
-    postgres.sql("INSERT INTO u VALUES (1, 'hush')")
-    pg_extract.register(f"INITIALLOAD\nTABLE public.u, {clause};").catch_up()
-    postgres.sql("ALTER TABLE u ALTER g DROP EXPRESSION", change)
+    postgres.sql("CREATE TABLE u (id int PRIMARY KEY, ssn text)")
+    postgres.sql("ALTER TABLE u ADD g text GENERATED ALWAYS AS (left(ssn, 4)) STORED")
+    postgres.sql("INSERT INTO u VALUES (1, 'hush1234')")
+    pg_extract.register(f"INITIALLOAD\nTABLE public.u, {clause};\nTABLE public.*;").catch_up()
+    postgres.sql(change)
     pg_extract.catch_up()
-    assert "hush" not in str([row.after for row in pg_extract.records("load", "update")])
+    rows = pg_extract.records("load", "update")
+    assert {row.layout.table for row in rows} == {"u", *["bak"] * ("bak" in change)}
+    assert "hush" not in str([row.after for row in rows])

@@ -6,14 +6,17 @@ and a table keeps the lists of every name that it has had. Those aliases are sto
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import product
 from typing import TypeVar
 
+from yb_extract.extract.schema import column_matching
 from yb_extract.extract.schema.projection import (
     ABSENT,
     NO_LISTS,
     ColumnLists,
     as_sent,
     folded,
+    generated_key,
     withheld_attnums,
 )
 from yb_extract.extract.schema.row_filter import alias_key
@@ -116,6 +119,7 @@ class Projections:
         # Under the root's name, so that a partition that is made later shares them.
         noted, barred = self._columns[lineage[-1]], self._barred[lineage[-1]]
         for old, new in renames.items():
+            self._follow_generated(lineage, old, new)
             for rule in lists.all_rules:
                 for listed in rule.hidden_columns if old in hidden else rule.listed_columns:
                     if lists.finds(rule, listed, (old, new)) and listed not in dict(lists.barred):
@@ -149,21 +153,35 @@ class Projections:
             was[c.attnum]: c.name for c in source.columns if c.attnum in was and was[c.attnum] != c.name
         }
         self.follow_columns(lineage, renames, [name for attnum, name in was.items() if attnum in hidden])
-        self._follow_expressions(as_sent(known).layout, source, lineage)
+        sent = as_sent(known).layout
+        self.note_generated(sent, lineage)
+        self.note_generated(source, lineage)
+        # A layout has no numbers for generated columns, so any that has appeared may be one that has gone.
+        gone = set(sent.generated) - {*source.generated, *source.column_names}
+        for old, new in product(gone, column_matching.revealed(sent, known.last_attnum, source)):
+            self._follow_generated(lineage, old, new)
         lists = self.lists(lineage) or lists
         # A misspelt edit must not expose a column that the old list withheld or masked.
         hidden |= {column.attnum for column in known.layout.columns if column.mask}
         if is_current and not any(lists.lets_through(c.name) for c in source.columns if c.attnum in hidden):
             self._note(noted, {(listed, ABSENT) for listed in lists.lacking(source)})
 
-    def _follow_expressions(self, before: Layout, source: Layout, lineage: Sequence[Name]) -> None:
-        """Give a column that is no longer generated the lists of its inputs, whose values it still shows."""
+    def note_generated(self, source: Layout, lineage: Sequence[Name]) -> None:
+        """Record the columns that are generated from hidden ones.
+
+        They stay out also where they are plain columns: in a copy of the table, and after DROP EXPRESSION.
+        """
         lists = self.lists(lineage) or NO_LISTS
-        for name, attnums in zip(before.generated, before.generated_from, strict=False):
-            inputs = [c.name for c in before.columns if c.attnum in attnums and name in source.column_names]
+        for name, attnums in zip(source.generated, source.generated_from, strict=False):
+            inputs = [column.name for column in source.columns if column.attnum in attnums]
             for rule in lists.all_rules:
                 hiding = (listed for listed in rule.hidden_columns if lists.finds(rule, listed, inputs))
-                self._note(self._columns[lineage[-1]], {(listed, name) for listed in hiding})
+                self._note(self._columns[lineage[-1]], {(generated_key(listed), name) for listed in hiding})
+
+    def _follow_generated(self, lineage: Sequence[Name], old: str, new: str) -> None:
+        lists = self.lists(lineage) or NO_LISTS
+        keys = (key for key in lists.generated_keys if old in lists.aliases.get(key, ()))
+        self._note(self._columns[lineage[-1]], {(key, new) for key in keys})
 
     def _note(self, known: set[T], found: set[T]) -> None:
         if not found <= known:

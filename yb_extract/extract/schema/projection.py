@@ -50,6 +50,11 @@ def unfit_mask(column: str, mask: Mask, why: str) -> Obstacle:
     return Obstacle(reason, fix, is_in_the_file=True)
 
 
+def generated_key(listed: str) -> str:
+    """Return the name under which a hidden column has, as its aliases, the columns generated from it."""
+    return f"\t{listed}"
+
+
 def _no_secret() -> bytes:
     raise AssertionError("a parameter file with HASH has a MASKKEY")
 
@@ -146,6 +151,10 @@ class ColumnLists:
         filters = tuple(dict.fromkeys(each for rule in self.rules for each in rule.filters))
         return RowFilter(RowRules(filters), self.aliases) if filters else None
 
+    @property
+    def generated_keys(self) -> list[str]:
+        return [generated_key(listed) for rule in self.all_rules for listed in rule.hidden_columns]
+
     def names(self, *listed: str) -> set[str]:
         return {*listed, *(alias for name in listed for alias in self.aliases.get(name, ()))}
 
@@ -173,7 +182,9 @@ class ColumnLists:
         return found
 
     def withheld(self, names: Collection[str]) -> list[str]:
-        kept = set(names)
+        made = folded(name for key in self.generated_keys for name in self.aliases.get(key, ()))
+        made -= folded(self.names(*(name for rule in self.all_rules for name, _ in rule.masks)))
+        kept = {name for name in names if name.casefold() not in made}
         for rule in self.all_rules:
             excluded = folded(self.names(*rule.excluded_columns))
             kept = {name for name in kept if name.casefold() not in excluded}

@@ -190,6 +190,7 @@ class ReadingReconciler:
         """Write a table's first layout. It starts live, so the caller must set any other state next."""
         lists = self._projections.lists(entry.lineage)
         source = _catalog_layout(entry, lists)
+        self._projections.note_generated(source, entry.lineage)
         number, before = self._projections.take_last_captured(entry.name)
         if last_number:
             number, before = last_number, self._earlier.pop(entry.name, ())

@@ -182,6 +182,7 @@ class Cutover:
             tables = counted(len(self._tables), "table")
             problems = [*schema.view_problems(views, self.target.role, accepted), *sequences.problems]
             problems += await schema.large_object_problems(self.source.control, accepted)
+            problems += await schema.disabled_check_problems(facts, *connections)
             problems += schema.partial_copy_problems(facts, accepted)
             problems += verdict.problems or sequences.unpaired
             if self.options.prepares:  # so that a missing right is known before the night
@@ -258,12 +259,15 @@ class Cutover:
         if not views:
             return
         with self.log.step("Views") as step:
-            source, target = self.source.control, self.target.connection
-            at_source = {v.target.oid: await schema.read_stamp(source, v.source) for v in views}
+            source, target = (
+                (self.source.control, self.source.dialect),
+                (self.target.connection, self.target.dialect),
+            )
+            at_source = {v.target.oid: await schema.read_stamp(*source, v.source) for v in views}
 
             async def stamp(view: schema.MaterializedView) -> str:
                 return (
-                    at_source[view.oid] and f"{at_source[view.oid]}, {await schema.read_stamp(target, view)}"
+                    at_source[view.oid] and f"{at_source[view.oid]}, {await schema.read_stamp(*target, view)}"
                 )
 
             stamps = dict.fromkeys(at_source, "") | self.state.view_stamps
@@ -274,7 +278,7 @@ class Cutover:
             ]
             if due and self.options.prepares:  # the target must have the rows behind those stamps
                 await self._groups.wait(barrier.catch_up(self.replicat, self.target, self._cursor))
-            await schema.refresh_views(target, due)
+            await schema.refresh_views(self.target.connection, due)
             stamps |= {view.oid: await stamp(view) for view in due}
             await self._store(replace(self.state, view_stamps=stamps))
             step.outcome = f"{len(due):,} of {counted(len(views), 'materialized view')} refreshed"

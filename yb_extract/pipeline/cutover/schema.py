@@ -13,11 +13,28 @@ from yb_extract.model.structure import Kind, Structure
 from yb_extract.pipeline.compare.facts import PipelineFacts
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
+from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.errors import ServerError
 from yb_extract.trail.state import Table
 
 _NOT_POPULATED = "55000"
 _LARGE_OBJECTS = "pg_largeobject"
+# A view's query may turn a time into a date, or any value into text, as the application's sessions would.
+_USUAL_SETTINGS = "; ".join(
+    f"SET LOCAL {name} TO DEFAULT"
+    for name in (
+        "TimeZone",
+        "DateStyle",
+        "IntervalStyle",
+        "bytea_output",
+        "extra_float_digits",
+        "lc_monetary",
+    )
+)
+_DISABLED_CHECKS = """
+    SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+    JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE tgisinternal AND tgconstraint <> 0 AND tgenabled IN ('D', 'R')"""
 
 
 def require_plain_copies(facts: PipelineFacts) -> None:
@@ -142,11 +159,14 @@ def view_problems(views: list[ViewPair], role: str, accepted: Collection[str]) -
             )
 
 
-async def read_stamp(connection: Connection, view: MaterializedView) -> str:
+async def read_stamp(connection: Connection, dialect: Dialect, view: MaterializedView) -> str:
     """Return a text that changes when a view is refreshed, or nothing if we cannot read the view."""
+    version = (
+        f"SELECT concat(relfilenode, ':', {dialect.row_version('c')}) FROM pg_class c WHERE oid = {view.oid}"
+    )
     try:
         stamp = await connection.value(
-            f"""SELECT concat_ws(' ', (SELECT relfilenode FROM pg_class WHERE oid = {view.oid}), count(*),
+            f"""SELECT concat_ws(' ', ({version}), count(*),
                                  sum(hashtextextended(ROW(v.*)::text COLLATE "C", 0)))
                 FROM {sql.name(*view.name)} v"""
         )
@@ -163,12 +183,28 @@ async def large_object_problems(source: Connection, accepted: Collection[str]) -
     return [YbxError(Code.TARGET_NOT_READY, "the source has large objects, which are not copied", fix)]
 
 
+async def disabled_check_problems(
+    facts: PipelineFacts, source: Connection, target: Connection
+) -> list[YbxError]:
+    """Return an error for each table whose constraints' own triggers are off on the target alone."""
+    ours, theirs = [{tuple(row) for row in await side.query(_DISABLED_CHECKS)} for side in (source, target)]
+    return [
+        YbxError(
+            Code.TARGET_NOT_READY,
+            f"on the target, the triggers that check the constraints of {display_name(*there)} are disabled",
+            f"ALTER TABLE {sql.name(*there)} ENABLE TRIGGER ALL",
+        )
+        for here, there in sorted(copied_tables(facts).items())
+        if there in theirs and here not in ours
+    ]
+
+
 async def refresh_views(target: Connection, views: list[MaterializedView]) -> None:
     """Refresh the views. One that reads a view which is still empty is tried again after the others."""
     while views:
         waiting = []
         for view in views:
-            statement = f"REFRESH MATERIALIZED VIEW {sql.name(*view.name)}"
+            statement = f"{_USUAL_SETTINGS}; REFRESH MATERIALIZED VIEW {sql.name(*view.name)}"
             try:
                 await target.execute(statement.encode())
             except ServerError as refusal:

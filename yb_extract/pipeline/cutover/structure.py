@@ -252,6 +252,8 @@ class _Judge:
             return refuses_inserts(self._found, extra)
         if extra.kind is Kind.NOT_NULL:
             return extra.column_names[0] not in key
+        if extra.kind is Kind.POLICY:
+            return "AS RESTRICTIVE" in extra.definition
         if extra.kind in (Kind.GENERATED, Kind.DOMAIN_CHECK) or (extra.kind, extra.definition) == (
             Kind.IDENTITY,
             "ALWAYS",
