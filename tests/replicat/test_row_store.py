@@ -32,7 +32,7 @@ def crash():
 class ListTarget:
     """The least that keeps the target's contract: a list of records, which commits with its position."""
 
-    commit_policy, needs_earlier_rows = CommitPolicy(15, isolates_transactions=True), False
+    commit_policy = CommitPolicy(15, isolates_transactions=True)
 
     def __init__(self, commits):
         self.commits, self.memory, self._open = commits, ProcessMemory(), []

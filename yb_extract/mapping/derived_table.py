@@ -54,12 +54,12 @@ class DerivedTable:
     ) -> None:
         """Compile the route. `stored` is what the target has of the table, as of this layout.
 
-        A partition that has missed its parent's renames of columns takes them from a `sibling`.
+        A copy that has missed its table's or its parent's renames of columns takes them from a `sibling`.
         """
         self.route, self.source = route, source
         self.name = derived_name(source.qualified_name, route.target, route.parent)
         self.error: YbxError | None = None
-        stored, fingerprint = stored or UNDERIVED, _fingerprint(route, source)
+        stored, fingerprint = stored or UNDERIVED, fingerprint_of(route, source)
         named = sibling or stored
         self._renamed, own_names = dict(named.renamed), named.own_names
         if fingerprint != named.fingerprint:  # an edited MAP means the columns that have its names now
@@ -138,6 +138,8 @@ class DerivedTable:
             for rule, compiled in self._compiled.items():
                 if not later._compiled[rule].mapping.reads_as(compiled.mapping):
                     later.gap_reason = "a column that its MAP reads has changed, so it needs a load"
+                if rule.rows.may_hash_key and any(change.kind == "key" for change in source.changes):
+                    later.gap_reason = "its @RANGE has another key to go by, so it needs a load"
             if self._substitute_key not in ((), later._substitute_key):
                 later.gap_reason = "its KEYCOLS are no longer unique, so it needs a load"
         gained = {change.column for change in source.changes if change.kind == "add"}
@@ -355,7 +357,7 @@ def _columns_of(rules: RowRules, *facts: str) -> list[str]:
     return [a.target for a in rules.assignments if a.value.kind == "getenv" and a.value.text in facts]
 
 
-def _fingerprint(route: Route, source: Layout) -> str:
+def fingerprint_of(route: Route, source: Layout) -> str:
     """Return a digest of all that decides which rows the target should have, and with which values."""
     rules = [(str(r.rows), r.key_columns, sorted(r.ignored), r.converts, r.soft_delete) for r in route.rules]
     tokens = source.tokens if "@TOKEN" in repr(rules) else ()

@@ -98,6 +98,11 @@ class RowRules:
         nodes = [each.test for each in self.filters] + [each.value for each in self.assignments]
         return {name for node in nodes for name in node.columns}
 
+    @property
+    def may_hash_key(self) -> bool:
+        """Whether another key may give other results, as it does for an @RANGE that names no columns."""
+        return "@RANGE" in str(self)
+
     def assigning(self, target: str, expression: str) -> Self:
         """Return the rules with one more entry in their COLMAP, in the place of any for the same column."""
         by_target = {each.target: each for each in self.assignments}

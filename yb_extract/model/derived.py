@@ -54,6 +54,8 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     """The position of the last source layout that was followed. A target may commit one ahead of its own."""
     renamed: tuple[tuple[str, str], ...] = field(name="renamed", default=())
     """The MAP's name and the present name of each column that the source has renamed."""
+    last_renamed: tuple[tuple[str, str], ...] = field(name="last_renamed", default=())
+    """What `renamed` was when the source lost its name, for a copy that goes on from this one."""
     own_names: tuple[str, ...] = field(name="own_names", default=())
     """The names that the MAP assigns, and that were no source column's when it was written."""
     dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())

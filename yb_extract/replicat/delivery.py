@@ -195,9 +195,8 @@ class Delivery:
         if not stored and (oldest := min(replicat.trail.sequences(), default=0)):
             fix = "`yb-extract reload` on its Extract brings whole tables"
             log.warning("%s starts on a purged trail, and gets no earlier rows; %s", replicat.name, fix)
-            if self.target.needs_earlier_rows:
-                with TrailFile(replicat.trail, oldest) as file:
-                    self._stale_announcement = Position(oldest, file.first_offset, 0)
+            with TrailFile(replicat.trail, oldest) as file:
+                self._stale_announcement = Position(oldest, file.first_offset, 0)
 
     async def _open_row_store(self, interrupted: asyncio.Event) -> bool:
         """Bring the row store, if one is needed, to the target's position. Return False if interrupted."""

@@ -5,14 +5,15 @@ copy has its record. A derived table goes by its source's name: a rename ends it
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import takewhile
 
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, following
+from yb_extract.mapping.derived_table import DerivedTable, fingerprint_of, following
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.mapping.map_rules import Route
@@ -52,6 +53,8 @@ class MappingStage:
         """The derived tables of each source that has any."""
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
+        self._partitions: defaultdict[Name, set[Name]] = defaultdict(set)
+        """The partitions that have been seen under each root."""
         self._transaction: Boundary | None = None
         self._skipped = {gap.layout.qualified_name: gap.position for gap in gaps}
         """The position of each table's failed row. No row may stop it again until the load that follows."""
@@ -190,7 +193,9 @@ class MappingStage:
                 yield _ended(table, event)
         for table in tables:
             if is_gone:  # the next table of this name has had no renames
-                self._stored[table.name] = forgotten = replace(table.derivation, renamed=())
+                self._stored[table.name] = forgotten = replace(
+                    table.derivation, renamed=(), last_renamed=table.derivation.renamed
+                )
                 table.layout = replace(table.layout, derivation=forgotten)
             yield from self._event(table, event)
         if is_gone:
@@ -217,13 +222,17 @@ class MappingStage:
         """Bring a source's derived tables to the event's layout, and return them."""
         source, position, tables = event.layout, event.position, {}
         earlier = self._tables.pop(source.qualified_name, {})
+        if event.partition_of:
+            self._partitions[event.partition_of[-1]].add(source.qualified_name)
         for name, route in self._replicat.routes.copies(source.qualified_name, event.partition_of).items():
             stored, table = self._stored.get(name), earlier.get(name)
             if not route.is_derived or (stored and stored.since and position < stored.since):
                 continue  # the latter has been committed with a later layout
             if table is None:
                 has_followed = is_resumed and stored and not stored.problem
-                sibling = None if has_followed else _sibling(route, source, self._stored)
+                sibling = (
+                    None if has_followed else _sibling(route, source, self._stored, self._relatives(event))
+                )
                 table = DerivedTable(route, source, stored, sibling).starting_at(position)
                 if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
                     table.gap_reason = table.problem
@@ -234,17 +243,28 @@ class MappingStage:
             self._tables[source.qualified_name] = tables
         return list(tables.values())
 
+    def _relatives(self, event: TableEvent) -> set[Name]:
+        """Return the sources that have had the same columns as the event's table, itself included."""
+        partitions = self._partitions[event.partition_of[-1]] if event.partition_of else ()
+        return {event.layout.qualified_name, *filter(None, [event.renamed_from]), *partitions}
 
-def _sibling(route: Route, source: Layout, stored: dict[Name, Derivation]) -> Derivation | None:
-    """Return the latest of a MAP's partitions that has followed renames to this partition's column names."""
-    present = set(source.column_names)
-    found = [
-        (derivation.since, derivation)
-        for name, derivation in (stored.items() if route.parent else ())
-        if derivation.renamed and derivation.since and not derivation.problem
-        if name == derived_name(source_of(name), route.target, route.parent)
-        if present.issuperset(now for _, now in derivation.renamed)
-    ]
+
+def _sibling(
+    route: Route, source: Layout, stored: dict[Name, Derivation], relatives: Collection[Name] = ()
+) -> Derivation | None:
+    """Return the latest copy by the same MAP that has followed renames to this table's column names."""
+    present, found = set(source.column_names), []
+    for name, derivation in stored.items():
+        if not ((renamed := derivation.renamed or derivation.last_renamed) and derivation.since):
+            continue
+        is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
+        is_relative = source_of(name) in relatives and derivation.fingerprint == fingerprint_of(route, source)
+        if (
+            (is_partition or is_relative)
+            and not derivation.problem
+            and present.issuperset(dict(renamed).values())
+        ):
+            found.append((derivation.since, replace(derivation, renamed=renamed)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 

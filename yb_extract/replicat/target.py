@@ -137,8 +137,6 @@ class Target(Protocol):
     """One session with a target. It is made from the Replicat and the last session's `memory`, if any."""
 
     commit_policy: CommitPolicy
-    needs_earlier_rows: bool
-    """Whether its tables are stale if it starts on a trail whose first files were purged."""
 
     @property
     def memory(self) -> ProcessMemory: ...

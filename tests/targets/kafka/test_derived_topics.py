@@ -62,3 +62,18 @@ def test_a_mapped_topic_outlasts_writes_ddl_reloads_and_kills(orders, extract_on
     assert_topic("US")
     orders.sql("ALTER TABLE orders DROP qty")
     assert "reads qty" in replicat.catch_up(expect=3).output
+
+
+def test_a_later_partition_follows_the_rename_of_an_overwritten_column(postgres, pg_extract, replicat_of):
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, card text) PARTITION BY LIST (id)")
+    postgres.sql("CREATE TABLE o1 PARTITION OF o FOR VALUES IN (1)")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    postgres.sql("ALTER TABLE o RENAME card TO pan")
+    pg_extract.catch_up()
+    postgres.sql("CREATE TABLE o2 PARTITION OF o FOR VALUES IN (2)", "INSERT INTO o VALUES (2, 'secret')")
+    pg_extract.catch_up()
+    maps = "MAP public.o*, TARGET public.*, COLMAP (USEDEFAULTS, card = 'x');"
+    replicat = replicat_of(pg_extract.trail).configure(maps=maps)
+    replicat.catch_up()
+    [row] = table_from(replicat.read("o2"))
+    assert set(row.values()) == {"2", "x"}

@@ -7,7 +7,7 @@ from confluent_kafka.admin import NewTopic
 
 from tests.support.replicat import LOADED
 from tests.support.waiting import wait_for
-from tests.targets.kafka.consumer import table_from
+from tests.targets.kafka.consumer import table_by_key, table_from
 
 
 @pytest.fixture
@@ -80,3 +80,23 @@ def test_a_deleted_topic_with_an_escaped_name_is_loaded_again(postgres, pg_extra
         delete(broker, topic, creates_it_again=False)
     said = replicat.catch_up(expect=3).output
     assert all(f"{name} is stale" in said for name in ("a.b_c", "a_b.c"))
+
+
+def test_rows_that_were_truncated_under_partialrows_get_their_tombstones(postgres, pg_extract, replicat):
+    replicat.configure("PARTIALROWS")
+    postgres.sql("TRUNCATE t", "INSERT INTO t VALUES (9)")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert_heals(pg_extract, replicat.configure())
+    assert table_by_key(replicat.read("t")) == [{"id": "9"}]
+
+
+def test_a_new_replicat_on_a_purged_trail_asks_for_a_load(postgres, pg_extract, replicat_of):
+    postgres.sql("CREATE TABLE t (id int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)")
+    postgres.sql("CREATE TABLE filler (id int PRIMARY KEY, v text)")
+    pg_extract.register(LOADED, trail_options=", MEGABYTES 1").catch_up()
+    postgres.sql("INSERT INTO filler SELECT g, md5(g::text) FROM generate_series(1, 80000) g")
+    pg_extract.catch_up()
+    for file in pg_extract.files()[:-1]:
+        file.unlink()
+    assert_heals(pg_extract, replicat_of(pg_extract.trail))

@@ -80,3 +80,39 @@ def test_a_migration_leaves_the_copy_right(pg_replicat, case):
         sync(pg_replicat)
     assert {c: pg_replicat.target.sql(f"SELECT {c} FROM copy ORDER BY 1, 2") for c in expected} == expected
     pg_replicat.run("compare")
+
+
+@pytest.mark.parametrize("key", ["b, a", "b"])
+@pytest.mark.parametrize("is_in_the_map", [True, False])
+def test_a_range_over_the_key_follows_a_new_key(pg_replicat, is_in_the_map, key):
+    replicat, clause = pg_replicat, ", FILTER (@RANGE (1, 2))"
+    replicat.source.sql("CREATE TABLE t (a int, b int, PRIMARY KEY (a, b))")
+    replicat.source.sql("INSERT INTO t SELECT g, 7 * g FROM generate_series(1, 40) g")
+    replicat.extract.register(f"INITIALLOAD\nTABLE public.t{clause * (not is_in_the_map)};")
+    replicat.configure(maps=f"MAP public.t, TARGET public.t{clause * is_in_the_map};").sync()
+    replicat.source.sql(f"ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY ({key})")
+    sync(replicat)
+    replicat.run("compare")
+
+
+@pytest.mark.parametrize("then", ["table name", "TARGET", "partition"])
+def test_an_overwritten_column_stays_so_after_its_rename_in_a_copy_that_begins_later(pg_replicat, then):
+    replicat, source, is_tree = pg_replicat, pg_replicat.source, then == "partition"
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, card text)" + " PARTITION BY LIST (id)" * is_tree)
+    source.sql(*["CREATE TABLE t1 PARTITION OF t DEFAULT"] * is_tree, "INSERT INTO t VALUES (1, 'secret')")
+    maps = f"MAP public.{'t' if is_tree else '*'}, TARGET mart.*, COLMAP (USEDEFAULTS, card = 'x');"
+    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.configure(maps=maps).sync()
+    source.sql("ALTER TABLE t RENAME card TO pan")
+    sync(replicat)
+    if is_tree:
+        source.sql("DROP TABLE t1")
+        sync(replicat)
+        source.sql("CREATE TABLE t2 PARTITION OF t DEFAULT", "INSERT INTO t VALUES (1, 'secret')")
+    if then == "table name":
+        source.sql("ALTER TABLE t RENAME TO u")
+    sync(replicat.configure(maps=maps.replace("mart", "other") if then == "TARGET" else maps))
+    table = {"table name": "mart.u", "TARGET": "other.t", "partition": "mart.t"}[then]
+    [row] = replicat.target.sql(f"TABLE {table}")
+    assert set(row) - {"public.t2"} == {1, "x"}
+    replicat.run("compare")

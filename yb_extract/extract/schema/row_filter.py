@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.extract.schema.column_matching import key_attnums
 from yb_extract.mapping.row_rules import RowRules
 from yb_extract.mapping.table_mapping import TableMapping
 from yb_extract.model.layout import Column, Layout, display_name
@@ -37,6 +38,7 @@ class RowFilter:
     def digest(self, source: Layout) -> str:
         """Return a text that changes when other rows may pass: with the clauses, or the columns they mean."""
         meant = [[(c.attnum, c.type_oid) for c in found] for found in self._candidates(source).values()]
+        meant += [[(attnum, 0) for attnum in key_attnums(source)]] * self.rules.may_hash_key
         return sha256(f"{self.rules} {meant}".encode()).hexdigest()[:16]
 
     def mapping(self, source: Layout) -> TableMapping:

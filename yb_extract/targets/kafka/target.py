@@ -114,14 +114,15 @@ class KafkaSession:
                 self._leave_partial_rows()
 
     def _leave_partial_rows(self) -> None:
-        """Ask for a load into each topic that partial rows have kept from being compacted."""
+        """Ask for a load into each topic that has keys, since it lacks tombstones and may lack values."""
         for table in self._replicat.trail_tables():
-            if route := self._replicat.routes.route(table.name):
+            for name, route in self._replicat.routes.copies(table.name).items():
                 topic = self._topics.name_for(route.target)
                 spec = topic_spec(table.layout, route.key_columns, self._config.settings)
-                if spec.required == COMPACTED and topic in self._topics and self._topics.is_kept_whole(topic):
-                    self.cleanup.to_compact.add(topic)
-                    self.states.mark_stale(table.name, f"topic {topic} needs a load to have whole rows")
+                if spec.required == COMPACTED and topic in self._topics and not route.is_history:
+                    self.states.mark_stale(name, f"topic {topic} needs a load to have whole rows")
+                    if self._topics.is_kept_whole(topic):
+                        self.cleanup.to_compact.add(topic)
 
     def deliver(self, items: list[TrailItem]) -> None:
         self._form.set_clock(time.time_ns() // 1000)
@@ -252,8 +253,6 @@ class KafkaSession:
 
 class KafkaTarget:
     """Implements `Target`. The client library blocks, so each call goes to a `KafkaSession` on a thread."""
-
-    needs_earlier_rows = False  # a topic may begin anywhere
 
     def __init__(self, replicat: ReplicatGroup, memory: ProcessMemory | None = None) -> None:
         settings = replicat.settings

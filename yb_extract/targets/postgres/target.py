@@ -6,7 +6,7 @@ import time
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Retry
 from yb_extract.daemon.supervisor import Restart
-from yb_extract.model.derived import Derivation
+from yb_extract.model.derived import Derivation, derived_name, source_of
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.postgres import sql
@@ -52,7 +52,6 @@ class DatabaseTarget:
             replicat.settings.group_rows, isolates_transactions=True, groups_table_events=True
         )
         # With HANDLECOLLISIONS, a DBA has filled the tables.
-        self.needs_earlier_rows = not all(rule.failures.handles_collisions for rule in replicat.settings.maps)
         self.memory = memory or DatabaseMemory()
         self._replicat = replicat
         self._server: TargetServer | None = None
@@ -262,8 +261,11 @@ class DatabaseTarget:
         return {c.source for c in copies if c.state == stale and c.target and not c.is_load_staged}
 
     def derivations(self) -> dict[Name, Derivation]:
+        """Those of copies without a MAP come under names that no MAP makes, for their renames' sake."""
         return {
-            name: c.derivation for name, c in self._tables.copies.items() if c.layout.derivation and c.target
+            name if copy.target else derived_name(source_of(name), ("", name[1])): copy.derivation
+            for name, copy in self._tables.copies.items()
+            if copy.layout.derivation
         }
 
     async def close(self) -> None:
