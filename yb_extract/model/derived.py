@@ -32,6 +32,15 @@ def source_of(name: Name) -> Name:
     return schema, table
 
 
+def ended_name(name: Name) -> Name:
+    """Name an ended copy whose renames of columns are kept for a later one. No MAP makes such a name."""
+    return name if has_ended(name) else derived_name(source_of(name), ("", name[1]))
+
+
+def has_ended(name: Name) -> bool:
+    return not json.loads(name[1])[2]
+
+
 def mapped_parents(name: Name) -> tuple[Name, ...]:
     """Return the partitioned parent, if any, whose MAP has made this derived table."""
     parent = json.loads(name[1])[4:]

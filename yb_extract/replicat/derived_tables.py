@@ -18,7 +18,7 @@ from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.causes import GapCause
-from yb_extract.model.derived import Derivation, derived_name, source_of
+from yb_extract.model.derived import Derivation, derived_name, has_ended, source_of
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import Boundary, micros_from_time
@@ -252,13 +252,16 @@ class MappingStage:
 def _sibling(
     route: Route, source: Layout, stored: dict[Name, Derivation], relatives: Collection[Name] = ()
 ) -> Derivation | None:
-    """Return the latest copy by the same MAP that has followed renames to this table's column names."""
+    """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names."""
     present, found = set(source.column_names), []
     for name, derivation in stored.items():
         if not ((renamed := derivation.renamed or derivation.last_renamed) and derivation.since):
             continue
         is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
-        is_relative = source_of(name) in relatives and derivation.fingerprint == fingerprint_of(route, source)
+        is_relative = source_of(name) in relatives and present.isdisjoint(dict(renamed))
+        is_relative = is_relative and (
+            has_ended(name) or derivation.fingerprint == fingerprint_of(route, source)
+        )
         if (
             (is_partition or is_relative)
             and not derivation.problem

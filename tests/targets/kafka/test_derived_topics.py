@@ -77,3 +77,16 @@ def test_a_later_partition_follows_the_rename_of_an_overwritten_column(postgres,
     replicat.catch_up()
     [row] = table_from(replicat.read("o2"))
     assert set(row.values()) == {"2", "x"}
+
+
+def test_a_new_target_follows_the_rename_of_an_overwritten_column(postgres, pg_extract, replicat_of):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'secret')")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    postgres.sql("ALTER TABLE t RENAME card TO pan")
+    pg_extract.start()
+    replicat = replicat_of(pg_extract.trail)
+    for name in "ab":
+        replicat.configure(maps=f"MAP public.t, TARGET public.{name}, COLMAP (USEDEFAULTS, card = 'x');")
+        replicat.catch_up()
+    [row] = table_from(replicat.read("b"))
+    assert set(row.values()) == {"1", "x"}

@@ -100,3 +100,21 @@ def test_a_new_replicat_on_a_purged_trail_asks_for_a_load(postgres, pg_extract, 
     for file in pg_extract.files()[:-1]:
         file.unlink()
     assert_heals(pg_extract, replicat_of(pg_extract.trail))
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_keycols_that_lose_their_index_end_compaction_and_bring_a_load(
+    postgres, pg_extract, replicat_of, broker, comes_back
+):
+    index = "CREATE UNIQUE INDEX i ON t (code)"
+    postgres.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, code int NOT NULL)", index, "INSERT INTO t VALUES (1, 7)"
+    )
+    pg_extract.register(LOADED).catch_up()
+    replicat = replicat_of(pg_extract.trail).configure(maps="MAP public.t, TARGET public.t, KEYCOLS (code);")
+    replicat.catch_up()
+    postgres.sql(
+        "DROP INDEX i", "INSERT INTO t VALUES (2, 7)", *["DELETE FROM t WHERE id = 2", index] * comes_back
+    )
+    assert_heals(pg_extract, replicat)
+    assert broker.setting(replicat.topic("t"), "cleanup.policy") == ("compact" if comes_back else "delete")

@@ -116,3 +116,31 @@ def test_an_overwritten_column_stays_so_after_its_rename_in_a_copy_that_begins_l
     [row] = replicat.target.sql(f"TABLE {table}")
     assert set(row) - {"public.t2"} == {1, "x"}
     replicat.run("compare")
+
+
+def test_a_rename_is_followed_through_an_edit_but_not_into_another_table(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'secret')")
+    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    maps = "ALLOW DROPTABLE\nMAP public.t, TARGET {0}.t, COLMAP (USEDEFAULTS, card = '{0}');"
+    replicat.configure(maps=maps.format("a")).sync()
+    source.sql("ALTER TABLE t RENAME card TO pan")
+    sync(replicat)
+    sync(replicat.configure(maps=maps.format("b")))
+    assert replicat.target.sql("TABLE b.t") == [(1, "b")]
+    source.sql("DROP TABLE t")
+    sync(replicat)
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, card text, pan text); INSERT INTO t VALUES (2, 'c', 'p')")
+    sync(replicat)
+    assert replicat.target.sql("SELECT card, pan FROM b.t") == [("b", "p")]
+
+
+def test_keycols_that_were_shared_for_a_moment_cost_no_row(pg_replicat):
+    replicat, source, index = pg_replicat, pg_replicat.source, "CREATE UNIQUE INDEX i ON t (code)"
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, code int NOT NULL); ALTER TABLE t REPLICA IDENTITY FULL")
+    source.sql(index, "INSERT INTO t VALUES (1, 7)")
+    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.configure("HANDLECOLLISIONS", "MAP public.t, TARGET public.t, KEYCOLS (code);").sync()
+    source.sql("DROP INDEX i", "INSERT INTO t VALUES (2, 7)", "DELETE FROM t WHERE id = 2", index)
+    sync(replicat)
+    replicat.assert_equal("t")

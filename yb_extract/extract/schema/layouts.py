@@ -119,6 +119,16 @@ def catalog_doubt(
     return None
 
 
+def lasting_unique_keys(known: Table, entry: CatalogTable) -> tuple[tuple[int, ...], ...]:
+    """Return the table's unique keys without those whose index was dropped and made again.
+
+    Rows may have shared such a key meanwhile, which a layout without it tells a reader with KEYCOLS.
+    """
+    was, now = known.fingerprint.unique_indexes, entry.fingerprint.unique_indexes
+    replaced = set(was.values()) & set(now.values()) - {key for id, key in was.items() if id in now}
+    return tuple(key for key in known.layout.unique_keys if key not in replaced or 0 in key)
+
+
 def may_be_rewritten(was: Fingerprint, entry: CatalogTable) -> bool:
     """Whether the table has new storage, and not just from VACUUM FULL, CLUSTER or SET TABLESPACE."""
     return was.storage not in (None, entry.fingerprint.storage) and not _has_witness(was, entry.fingerprint)

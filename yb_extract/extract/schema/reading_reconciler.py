@@ -223,6 +223,9 @@ class ReadingReconciler:
         """Write what the catalog says of a captured table, with a gap if its rows may have changed unseen."""
         if has_same_rows:
             known = replace(known, fingerprint=replace(known.fingerprint, storage=entry.fingerprint.storage))
+        if (lasting := layouts.lasting_unique_keys(known, entry)) != known.layout.unique_keys:
+            without = replace(known.layout, number=known.layout.number + 1, changes=(), unique_keys=lasting)
+            known = self._states.update_definition(replace(known, layout=without))
         lists = self._projections.lists(entry.lineage)
         found = _catalog_layout(entry, lists)
         if self._dialect.freezes_replica_identity:

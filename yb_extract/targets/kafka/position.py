@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.map_rules import MapRule, TableMap
-from yb_extract.model.derived import Derivation
+from yb_extract.model.derived import Derivation, ended_name
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name, TablePattern
 from yb_extract.replicat.group import ReplicatGroup
@@ -136,10 +136,16 @@ class TopicStates:
     def follow(self, event: TableEvent) -> None:
         name = event.layout.qualified_name
         self._set(name, self[name].after(event))
-        if event.cause and event.cause.frees_name:
-            self.derivations.pop(name, None)
-        elif event.layout.derivation:
+        if event.layout.derivation:
             self.derivations[name] = event.layout.derivation
+        if event.cause and event.cause.frees_name:
+            self._end_derivation(name)
+
+    def _end_derivation(self, name: Name) -> None:
+        if (derivation := self.derivations.pop(name, None)) and (
+            derivation.renamed or derivation.last_renamed
+        ):
+            self.derivations[ended_name(name)] = derivation
 
     def mark_stale(self, name: Name, reason: str) -> None:
         """Mark the table stale because its topic no longer matches it. A stale table keeps its reason."""
@@ -151,7 +157,7 @@ class TopicStates:
         for name in {*tables, *self.not_live, *self.derivations}:
             if not (route := now.route(name)):
                 self.not_live.pop(name, None)
-                self.derivations.pop(name, None)
+                self._end_derivation(name)
             elif not route.is_derived and route != earlier.route(name):
                 self._set(name, self[name].after_new_map(name))
 

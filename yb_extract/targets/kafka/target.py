@@ -15,6 +15,7 @@ from yb_extract.errors import YbxError
 from yb_extract.formats import choose_format, topic_name
 from yb_extract.formats.messages import Message, encode
 from yb_extract.formats.plain import plain_document
+from yb_extract.mapping.keys import may_be_shared
 from yb_extract.model.derived import Derivation, is_derived
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
@@ -174,12 +175,29 @@ class KafkaSession:
             self.states.mark_stale(name, why)
         if self._has_whole_rows and event.op == "layout" and (destination.key_columns or layout.key):
             self.router.follow_columns(destination, layout)
+        if event.op == "layout" and destination.key_columns and event.state != TableState.NOT_CAPTURED:
+            self._follow_keycols(destination, layout)
         if event.op == "load_begin":  # a table that is mapped late has had no layout yet
             self._publish(destination, replace(event, op="layout"))
         if event.op == "layout" and self.states[name].cause is GapCause.NEW_NAME:
             event = replace(event, state=TableState.STALE)  # the table may be live, but this topic is not
         self._publish(destination, event)
         self._publish_staleness(destination, layout, event.position)
+
+    def _follow_keycols(self, destination: TopicRoute, layout: Layout) -> None:
+        """Mark the table stale when its KEYCOLS cease to be unique, as rows may have replaced each other.
+
+        If they are unique again before its load, the topic gets its compaction back after that.
+        """
+        name, topic, uncompacted = layout.qualified_name, destination.topic, self.router.warnings
+        if not may_be_shared(layout, destination.key_columns):
+            if topic in uncompacted and self._has_whole_rows and self.states[name] != LIVE:
+                del uncompacted[topic]
+                self.cleanup.to_compact.add(topic)
+        elif topic not in uncompacted:
+            self.router.format_for(destination, layout)  # which ends compaction, with a warning
+            if topic in uncompacted and self.router.has_messages(destination):
+                self.states.mark_stale(name, f"the KEYCOLS of {layout.name} are no longer unique")
 
     def _clear(self, destination: TopicRoute, event: TableEvent) -> None:
         """Send the truncate messages, and note that the topic's earlier rows are to get tombstones."""

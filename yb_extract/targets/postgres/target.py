@@ -6,7 +6,7 @@ import time
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Retry
 from yb_extract.daemon.supervisor import Restart
-from yb_extract.model.derived import Derivation, derived_name, source_of
+from yb_extract.model.derived import Derivation, ended_name
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.postgres import sql
@@ -261,9 +261,8 @@ class DatabaseTarget:
         return {c.source for c in copies if c.state == stale and c.target and not c.is_load_staged}
 
     def derivations(self) -> dict[Name, Derivation]:
-        """Those of copies without a MAP come under names that no MAP makes, for their renames' sake."""
         return {
-            name if copy.target else derived_name(source_of(name), ("", name[1])): copy.derivation
+            name if copy.target else ended_name(name): copy.derivation
             for name, copy in self._tables.copies.items()
             if copy.layout.derivation
         }
