@@ -73,11 +73,11 @@ def test_a_rename_leaves_a_load_due_and_starts_one_again(prepare, state, before)
     assert stream.states.tables[1].load_due
 
 
-def test_an_edited_switch_reaches_the_layout_without_a_new_number_or_a_gap():
+def test_an_edited_switch_gives_one_new_layout_and_no_gap():
     kept = Stream(table(1, "t"), lines="IGNOREDELETES\nTABLE public.t;")
     for _ in range(2):
         records = kept.commit(relation(1, "t", "id", "v"), row(b"I", 1, "1", "a"))
     assert [record[:1] for record in records] == [b"B", b"I", b"C"]
     known = kept.states.tables[1]
-    assert (known.layout.keeps_rows, known.layout.number, known.state) == (True, 1, "live")
+    assert (known.layout.keeps_rows, known.layout.number, known.state) == (True, 2, "live")
     assert not Stream(known).states.tables[1].layout.keeps_rows

@@ -20,6 +20,8 @@ from yb_extract.trail import format as fmt
 from yb_extract.trail.file import TrailFile
 from yb_extract.trail.location import TrailLocation
 
+SETS = {"freed_names", "newly_hidden"}
+"""The stored lists whose order means nothing."""
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 
 
@@ -95,7 +97,10 @@ def documents_of(release):
 def cut_to(then, now):
     """`now` without the fields that a later release has added."""
     if isinstance(then, dict):
-        return {name: cut_to(value, now[name]) for name, value in then.items()}
+        is_same_set = {name for name in SETS & then.keys() if sorted(then[name]) == sorted(now[name])}
+        return {
+            name: value if name in is_same_set else cut_to(value, now[name]) for name, value in then.items()
+        }
     if isinstance(then, list):
         return [cut_to(*pair) for pair in zip(then, now, strict=True)]
     return now

@@ -45,7 +45,7 @@ class Delivery:
     def __init__(self, replicat: ReplicatGroup, target: Target, failed_row: FailedRow | None) -> None:
         self._replicat = replicat
         self._failed_row = failed_row
-        self._batcher = Batcher(failed_row.problem.position if failed_row else None)
+        self._batcher = Batcher(failed_row.position if failed_row else None)
         self._review_at = self._repeat_request_at = self._opened_at = 0.0
         self._requested_loads: set[Name] = set()
         self._reviewed_names: frozenset[Name] | None = None

@@ -66,7 +66,8 @@ def not_text(change: Change) -> RowProblem:
 class FailedRow:
     """A row that failed in an earlier session, and the gaps that were found to explain such rows."""
 
-    problem: RowProblem
+    position: Position
+    """The row's position. Its error is not kept, since the traceback would keep its whole session."""
     after: Position | None
     """The position that the target had committed when the row failed."""
     gaps: list[TableEvent]

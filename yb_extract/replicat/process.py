@@ -122,10 +122,10 @@ class ReplicatProcess:
         failed, after = self._failed_row, self._delivery.committed if self._delivery else None
         if problem.transaction_refusal:
             await self._leave_out_transaction(problem, problem.transaction_refusal, after)
-        is_new = failed is None or (failed.problem.position, failed.after) != (problem.position, after)
+        is_new = failed is None or (failed.position, failed.after) != (problem.position, after)
         if failed is None or is_new or problem.transaction_refusal:
             known_gaps = failed.gaps if failed and failed.after == after else []
-            self._failed_row = FailedRow(problem, after, known_gaps)
+            self._failed_row = FailedRow(problem.position, after, known_gaps)
             return
         target, awaits_restart = self._delivery and self._delivery.target, not self._catch_up_to_micros
         if self._memory and isinstance(target, FollowsStructure) and problem.code == Code.ROW_REFUSED:

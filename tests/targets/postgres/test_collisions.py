@@ -1,9 +1,11 @@
 """Rows that the target does not expect, or will not take."""
 
 import json
+import re
 
 import pytest
 
+from tests.support.processes import FRESH
 from tests.support.replicat import LOADED
 
 
@@ -205,3 +207,19 @@ def test_a_vacated_key_in_another_spelling_is_no_collision(pg_replicat, lines, h
     pg_replicat.sync()
     pg_replicat.assert_equal("t")
     assert not counts(pg_replicat).get("collision")
+
+
+def test_a_failed_row_keeps_no_earlier_session_in_memory(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(*(f"CREATE TABLE t{n} (id int PRIMARY KEY); INSERT INTO t{n} VALUES (1)" for n in range(4)))
+    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.sync()
+    for n in range(4):  # only the rewrite's late gap explains each insert
+        source.sql(f"ALTER TABLE t{n} ALTER id TYPE int USING id + 1", f"INSERT INTO t{n} VALUES (1)")
+    replicat.extract.catch_up()
+    replicat.launch("--until-caught-up", program="tests.support.counting_sessions", env=FRESH).wait_for_exit(
+        0
+    )
+    held = [int(count) for count in re.findall(r"sessions held: (\d+)", replicat.log)]
+    assert len(held) > 4
+    assert max(held) <= 1
