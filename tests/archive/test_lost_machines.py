@@ -167,9 +167,10 @@ def test_a_local_replicat_that_was_ahead_of_the_archive_is_loaded_again(pg_repli
     source.sql("DELETE FROM t WHERE id = 5", "DELETE FROM late", "ALTER TABLE brief RENAME TO lasting")
     new = extract_on(source, home="new").configure(lines).start("--take-over")
     moved = Replicat(new, replicat.target)
-    assert "asked the Extract to load" in moved.catch_up().output
+    assert "asked the Extract to load" in moved.catch_up(expect=3).output
     moved.assert_equal("t", "log", "late", "lasting")
     assert [t["table"] for t in moved.info()["tables"] if t["state"] == "not captured"] == ["brief"]
+    moved.configure("MAPEXCLUDE public.brief").catch_up()
 
 
 def test_a_take_over_in_a_handover_that_the_archive_lacks_has_no_gap(extract, extract_on, minio):

@@ -118,6 +118,8 @@ def key_doubt(known: Table, layout: Layout, entry: CatalogTable) -> str | None:
     if "f" not in (known.layout.replica_identity, layout.replica_identity):
         return None
     key = set(column_matching.key_attnums(known.layout))
+    if entry.replica_identity == "f" and key != set(entry.key) and not has_substitute_key(known):
+        return None  # another key gets its own gap, after its layout
     backing = {id for id, attnums in known.fingerprint.unique_indexes.items() if key.issuperset(attnums)}
     is_replaced = backing and backing.isdisjoint(entry.fingerprint.unique_indexes)
     return (
