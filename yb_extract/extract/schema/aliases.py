@@ -171,7 +171,8 @@ class Projections:
 
         They stay out also where they are plain columns: in a copy of the table, and after DROP EXPRESSION.
         """
-        lists = self.lists(lineage) or NO_LISTS
+        if not (source.generated and (lists := self.lists(lineage))):
+            return
         for name, attnums in zip(source.generated, source.generated_from, strict=False):
             inputs = [column.name for column in source.columns if column.attnum in attnums]
             for rule in lists.all_rules:

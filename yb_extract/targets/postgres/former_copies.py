@@ -116,6 +116,7 @@ class FormerCopies:
             if self._is_heir(copy, former.copy, table):
                 self._require_room(copy, former, table)
                 _inherit_table(copy, deepcopy(former.copy), table)
+                self._transaction.changed.add(copy.source)  # so that both commit together
                 former.settled |= made
                 await self._transaction.run([former.statement])
                 if _is_same_source(copy, former.copy) or source_of(former.copy.source) not in self._targets:

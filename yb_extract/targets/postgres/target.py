@@ -51,7 +51,6 @@ class DatabaseTarget:
         self.commit_policy = self._usual_policy = CommitPolicy(
             replicat.settings.group_rows, isolates_transactions=True, groups_table_events=True
         )
-        # With HANDLECOLLISIONS, a DBA has filled the tables.
         self.memory = memory or DatabaseMemory()
         self._replicat = replicat
         self._server: TargetServer | None = None

@@ -1,0 +1,120 @@
+"""A cut-over finds the differences that neither the trail nor `compare` shows."""
+
+import pytest
+
+from tests.pipeline.test_cutover import cut_over, said
+from tests.support.replicat import LOADED
+
+
+@pytest.mark.parametrize(
+    "tampering",
+    [
+        "ALTER TYPE place DROP ATTRIBUTE zip; ALTER TYPE place ADD ATTRIBUTE zip text",
+        "CREATE RULE r AS ON INSERT TO log DO ALSO DELETE FROM t; ALTER TABLE log ENABLE ALWAYS RULE r",
+    ],
+)
+def test_no_proof_outlasts_a_change_of_rows_that_fires_no_trigger_of_ours(pg_replicat, tampering):
+    replicat = pg_replicat
+    replicat.on_both(
+        "CREATE TYPE place AS (street text, zip text)",
+        "CREATE TABLE t (id int PRIMARY KEY, places place[]); CREATE TABLE log (id int PRIMARY KEY)",
+    )
+    replicat.source.sql("INSERT INTO t VALUES (1, ARRAY[('x', '123')::place])")
+    replicat.extract.register(LOADED)
+    replicat.configure().sync()
+    is_rule = "RULE" in tampering
+    replicat.target.sql(tampering if is_rule else "SELECT")
+    cut_over(replicat, "--prepare")
+    replicat.target.sql("SELECT" if is_rule else tampering)
+    replicat.source.sql("INSERT INTO log VALUES (1)")
+    assert "public.t" in said(cut_over(replicat, expect=3))
+
+
+@pytest.mark.parametrize(
+    ("published", "lines"),
+    [
+        ("t WHERE (id < 2)", "TABLE public.t;"),
+        ("t (id)", "TABLE public.t;"),
+        ("t", "TABLE public.t, COLSEXCEPT (v);"),
+        ("t", "TABLE public.t, COLSEXCEPT (g);"),
+        ("t", "IGNOREDELETES\nTABLE public.t;"),
+    ],
+)
+def test_a_table_that_is_captured_in_part_must_be_accepted(pg_replicat, published, lines):
+    replicat = pg_replicat
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    replicat.source.sql(
+        "ALTER TABLE t ADD g int GENERATED ALWAYS AS (id) STORED" if "(g)" in lines else "SELECT"
+    )
+    replicat.source.sql(
+        "INSERT INTO t VALUES (1, 'a'), (2, 'b')", f"CREATE PUBLICATION p FOR TABLE {published}"
+    )
+    replicat.extract.register(f"PUBLICATION p\nINITIALLOAD\n{lines}")
+    assert "would not find public.t as it is" in said(cut_over(replicat, expect=3))
+    assert cut_over(replicat, "--accept", "public.t")["may_start"]
+
+
+@pytest.mark.parametrize("when", ["between the runs", "until a restart", "only in the file"])
+def test_it_goes_by_the_switches_that_were_in_force(pg_replicat, when):
+    replicat, extract = pg_replicat, pg_replicat.extract
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    replicat.source.sql("INSERT INTO t VALUES (1, 'a')")
+    extract.register("IGNOREUPDATES\n" * (when == "until a restart") + LOADED)
+    if when != "between the runs":
+        extract.start()
+        extract.configure("IGNOREDELETES\n" * (when == "only in the file") + LOADED)
+    cut_over(replicat, "--prepare")
+    if when == "between the runs":
+        extract.configure(f"IGNOREUPDATES\n{LOADED}")
+        replicat.source.sql("UPDATE t SET v = 'b'")
+        extract.catch_up()
+        extract.configure(LOADED)
+    elif when == "until a restart":
+        replicat.source.sql("UPDATE t SET v = 'b'")
+    else:
+        replicat.target.sql("INSERT INTO t VALUES (7, 'stray')")
+    assert "public.t differs in 1 row" in said(cut_over(replicat, expect=3))
+
+
+def test_a_domains_sequence_is_moved_and_a_view_that_a_rehearsal_has_refreshed_is_refreshed(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE SCHEMA ids; CREATE SEQUENCE ids.s; CREATE DOMAIN ident AS bigint DEFAULT nextval('ids.s')",
+        "CREATE TABLE t (id ident PRIMARY KEY); CREATE MATERIALIZED VIEW m AS SELECT count(*) FROM t",
+    )
+    source.sql("INSERT INTO t DEFAULT VALUES", "REFRESH MATERIALIZED VIEW m")
+    replicat.extract.register(LOADED)
+    cut_over(replicat.configure(maps="MAP public.*, TARGET public.*;"), "--prepare")
+    target.sql("INSERT INTO t VALUES (9)", "REFRESH MATERIALIZED VIEW m", "DELETE FROM t WHERE id = 9")
+    cut_over(replicat)
+    assert target.sql("SELECT count, nextval('ids.s') FROM m") == [(1, 2)]
+
+
+def test_a_view_is_refreshed_in_the_databases_time_zone_and_after_a_concurrent_refresh(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE TABLE t (at timestamptz PRIMARY KEY); CREATE MATERIALIZED VIEW m AS SELECT at::date FROM t",
+        "CREATE UNIQUE INDEX ON m (at)",
+    )
+    target.sql(f"ALTER DATABASE {target.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    source.sql("INSERT INTO t VALUES ('2026-03-01 20:00Z')", "REFRESH MATERIALIZED VIEW m")
+    source.sql("INSERT INTO t VALUES ('2026-04-01Z')")
+    replicat.extract.register(LOADED)
+    cut_over(replicat, "--prepare")
+    source.sql("DELETE FROM t WHERE at = '2026-04-01Z'", "REFRESH MATERIALIZED VIEW CONCURRENTLY m")
+    cut_over(replicat)
+    assert target.sql("SELECT at::text FROM m") == [("2026-03-02",)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("ALTER TABLE t DISABLE TRIGGER ALL", "check the constraints of public.t are disabled"),
+        ("CREATE POLICY nothing ON t AS RESTRICTIVE USING (false)", "nothing"),
+    ],
+)
+def test_checks_that_the_target_lacks_or_adds_unseen_are_refused(pg_replicat, change, cause):
+    pg_replicat.on_both("CREATE TABLE t (id int PRIMARY KEY, parent int REFERENCES t)")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.target.sql(change)
+    assert cause in said(cut_over(pg_replicat, expect=3))
