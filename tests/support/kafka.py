@@ -86,9 +86,7 @@ class Broker:
         self.folder = Path(tempfile.mkdtemp(prefix="yb-extract-kafka-"))
         self._java = ["java", *java_options, "-cp", f"{jars}{os.pathsep}{self.folder / 'classes'}"]
         self.certificate = self.folder / "certificate.pem"
-        ports = set()
-        while len(ports) < 5:
-            ports.add(free_port())
+        ports = [free_port() for _ in range(5)]
         self.port, self.secure_port, self.proxy_port, self.proxied_port, self._controller_port = ports
         self.url = f"kafka://127.0.0.1:{self.port}"
         self._client = {"bootstrap.servers": f"127.0.0.1:{self.port}", "log_level": 0}

@@ -1,17 +1,21 @@
 """A throwaway PostgreSQL server on loopback, for the demo, the tests and the benchmarks."""
 
+import atexit
 import os
 import pwd
+import random
 import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from yb_extract.errors import Code, YbxError
 
 BINARIES_VARIABLE = "YB_EXTRACT_PG_BIN"
+_PORTS = range(20000, 32768)
 _USUAL_PLACES = (
     "usr/lib/postgresql/*/bin",
     "usr/pgsql-*/bin",
@@ -39,10 +43,18 @@ def find_binaries() -> Path:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-        return port
+    """Return a TCP port that stays free for this process, however late a server binds it or restarts.
+
+    The kernel gives none of `_PORTS` to an outgoing connection, and the UDP port of the same number is the
+    lock against other callers.
+    """
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError), ExitStack() as held, socket.socket() as probe:
+            held.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            atexit.register(held.pop_all().close)
+            return port
+    raise YbxError(Code.DEMO_FAILED, f"no port from {_PORTS[0]} to {_PORTS[-1]} of 127.0.0.1 is free")
 
 
 class ThrowawayPostgres:
