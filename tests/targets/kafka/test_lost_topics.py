@@ -3,11 +3,12 @@
 import shutil
 
 import pytest
-from confluent_kafka.admin import NewTopic
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
 from tests.support.replicat import LOADED
 from tests.support.waiting import wait_for
 from tests.targets.kafka.consumer import table_by_key, table_from
+from yb_extract.targets.kafka.topics import KEPT_WHOLE
 
 
 @pytest.fixture
@@ -102,9 +103,9 @@ def test_a_new_replicat_on_a_purged_trail_asks_for_a_load(postgres, pg_extract, 
     assert_heals(pg_extract, replicat_of(pg_extract.trail))
 
 
-@pytest.mark.parametrize("comes_back", [False, True])
+@pytest.mark.parametrize(("comes_back", "was_killed"), [(False, False), (True, False), (True, True)])
 def test_keycols_that_lose_their_index_end_compaction_and_bring_a_load(
-    postgres, pg_extract, replicat_of, broker, comes_back
+    postgres, pg_extract, replicat_of, broker, comes_back, was_killed
 ):
     index = "CREATE UNIQUE INDEX i ON t (code)"
     postgres.sql(
@@ -116,5 +117,10 @@ def test_keycols_that_lose_their_index_end_compaction_and_bring_a_load(
     postgres.sql(
         "DROP INDEX i", "INSERT INTO t VALUES (2, 7)", *["DELETE FROM t WHERE id = 2", index] * comes_back
     )
+    if was_killed:  # it had ended compaction, and had not committed
+        changes = [ConfigEntry(*p, incremental_operation=AlterConfigOpType.SET) for p in KEPT_WHOLE.items()]
+        topic = ConfigResource("topic", replicat.topic("t"), incremental_configs=changes)
+        broker.admin.incremental_alter_configs([topic])[topic].result()
+        wait_for(lambda: broker.setting(replicat.topic("t"), "cleanup.policy") == "delete", "the new policy")
     assert_heals(pg_extract, replicat)
     assert broker.setting(replicat.topic("t"), "cleanup.policy") == ("compact" if comes_back else "delete")

@@ -105,6 +105,11 @@ class SavedPosition(Struct, frozen=True):
     """The topics that lost their compaction to partial rows, and get it back after their next load."""
     former_columns: dict[str, list[str]] = field(name="former_columns", default_factory=dict)
     """The columns that each topic's messages once had, and that its table has dropped or renamed."""
+    unique_keycols: dict[str, bool] = field(name="unique_keycols", default_factory=dict)
+    """Whether the KEYCOLS are unique, for each topic that has been compacted under them.
+
+    The broker cannot tell, since compaction ends before the position is committed.
+    """
 
 
 _decode_position: Callable[[bytes], SavedPosition | None] = msgspec.json.Decoder(SavedPosition | None).decode

@@ -60,6 +60,7 @@ class KafkaSession:
         self.cleanup = Cleanup(client, self._topics, self._producer, self.states)
         self._rows = RowSender(self.router, self._publish_staleness)
         self._has_whole_rows = not config.settings.partial_rows
+        self._unique_keycols: dict[str, bool] = {}
         self._checked_at = time.monotonic()
 
     def open(self) -> StoredPosition | None:
@@ -104,6 +105,7 @@ class KafkaSession:
     def _resume(self, saved: SavedPosition) -> None:
         position.require_format(saved, self._config.message_format)
         self.states.restore(saved)
+        self._unique_keycols = dict(saved.unique_keycols)
         if saved.maps != self._maps:
             tables = [table.name for table in self._replicat.trail_tables()]
             self.states.follow_maps(saved.maps.table_map(), self._replicat.routes, tables)
@@ -175,7 +177,8 @@ class KafkaSession:
             self.states.mark_stale(name, why)
         if self._has_whole_rows and event.op == "layout" and (destination.key_columns or layout.key):
             self.router.follow_columns(destination, layout)
-        if event.op == "layout" and destination.key_columns and event.state != TableState.NOT_CAPTURED:
+        is_described = event.op in ("layout", "load_begin") and event.state != TableState.NOT_CAPTURED
+        if is_described and destination.key_columns:
             self._follow_keycols(destination, layout)
         if event.op == "load_begin":  # a table that is mapped late has had no layout yet
             self._publish(destination, replace(event, op="layout"))
@@ -189,15 +192,21 @@ class KafkaSession:
 
         If they are unique again before its load, the topic gets its compaction back after that.
         """
-        name, topic, uncompacted = layout.qualified_name, destination.topic, self.router.warnings
-        if not may_be_shared(layout, destination.key_columns):
-            if topic in uncompacted and self._has_whole_rows and self.states[name] != LIVE:
-                del uncompacted[topic]
-                self.cleanup.to_compact.add(topic)
-        elif topic not in uncompacted:
+        name, topic, known = layout.qualified_name, destination.topic, self._unique_keycols
+        if topic not in known and "compact" in self._topics.cleanup_policy(topic):
+            known[topic] = True
+        if topic not in known or self._config.settings.keep_compaction:
+            return
+        is_unique = not may_be_shared(layout, destination.key_columns)
+        if known[topic] and not is_unique:
+            known[topic] = False
             self.router.format_for(destination, layout)  # which ends compaction, with a warning
-            if topic in uncompacted and self.router.has_messages(destination):
+            if self.router.has_messages(destination):
                 self.states.mark_stale(name, f"the KEYCOLS of {layout.name} are no longer unique")
+        elif is_unique and not known[topic] and self._has_whole_rows and self.states[name] != LIVE:
+            known[topic] = True
+            self.router.warnings.pop(topic, None)
+            self.cleanup.to_compact.add(topic)
 
     def _clear(self, destination: TopicRoute, event: TableEvent) -> None:
         """Send the truncate messages, and note that the topic's earlier rows are to get tombstones."""
@@ -248,6 +257,7 @@ class KafkaSession:
             cleared=list(self.cleanup.cleared.values()),
             to_compact=sorted(self.cleanup.to_compact),
             former_columns=self.router.former_columns,
+            unique_keycols=self._unique_keycols,
         )
         self.states.store(saved)
         with self._producer.in_transaction():
