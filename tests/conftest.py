@@ -183,11 +183,16 @@ def pg_extract(postgres, extract_on):
 
 @pytest.fixture
 def replicat_between(request, shared_postgres, extract_on):
-    """Makes a source, a target and their two groups. A release puts the double in front of that end."""
+    """Makes a source, a target and their two groups. A release puts the double in front of that end.
+
+    A Replicat writes other SQL where the time zone is not UTC, so half of the tests get such a one.
+    """
+    is_local = crc32(request.node.name.encode()) % 2
+    zone = "America/St_Johns" if is_local else "UTC"
     with ExitStack() as stack:
 
         def server(release, switches):
-            url = stack.enter_context(fresh_database(shared_postgres.url))
+            url = stack.enter_context(fresh_database(shared_postgres.url, time_zone=zone))
             found = stack.enter_context(double_source(url, release, **switches)) if release else Source(url)
             stack.callback(found.close)
             return found
@@ -198,7 +203,9 @@ def replicat_between(request, shared_postgres, extract_on):
             marker = request.node.get_closest_marker("newer_target")
             if release or (marker and (source_release or not marker.kwargs.get("from_yugabyte"))):
                 pytest.skip("it needs the double or a newer server as its target")
-            return request.getfixturevalue("source_11")
+            older = request.getfixturevalue("source_11")
+            older.sql(f"ALTER DATABASE {older.value('SELECT current_database()')} SET timezone = '{zone}'")
+            return older
 
         def make(source_release=None, target_release=None, **switches):
             extract = extract_on(server(source_release, switches))

@@ -6,7 +6,7 @@ from yb_extract.postgres.session_settings import SessionSettings, names_a_table
 
 
 def sent(script, path="public"):
-    settings = SessionSettings.of(["f", path, "read committed", "off", "t"])
+    settings = SessionSettings.of(["f", path, "UTC", "read committed", "off", "t"])
     return settings.wrap(script, is_first=True, reads_tables=True)[0].split(b";", 1)
 
 

@@ -31,15 +31,15 @@ _MOST_ROUNDS = 6
 class Database:
     """One end: PostgreSQL, or the double of a YugabyteDB release."""
 
-    def __init__(self, stack, server_url, kind):
-        self.url = upstream_url = stack.enter_context(fresh_database(server_url))
+    def __init__(self, stack, server_url, kind, time_zone=None):
+        self.url = upstream_url = stack.enter_context(fresh_database(server_url, time_zone=time_zone))
         self.double = None
         if kind != "postgres":
             self.double = stack.enter_context(Double(upstream_url, release=kind, refresh_seconds=1))
             self.url = self.double.url
         options = {"autocommit": True, "prepare_threshold": None}
         self.reader = stack.enter_context(psycopg.connect(upstream_url, **options))
-        self.reader.execute("SET jit = off")
+        self.reader.execute("SET jit = off; SET timezone = UTC")
         self._writer = stack.enter_context(psycopg.connect(self.url, **options))
         self.tables = cache(partial(tables, self.reader))
         """Return the tables as our own last statement left them."""
@@ -83,7 +83,7 @@ class Site(ExitStack):
 
     def servers(self, source, target, schema):
         self.source_end = Database(self, self._server_url, source)
-        self.target_end = Database(self, self._server_url, target)
+        self.target_end = Database(self, self._server_url, target, "Asia/Kathmandu")
         self.callback(self._kill_all)
         self.oracle = Oracle(
             self.source_end.reader, self.target_end.reader, schema, self.home, self._guarantees

@@ -44,11 +44,13 @@ def with_database(url, name):
 
 
 @contextmanager
-def fresh_database(admin_url, options=""):
+def fresh_database(admin_url, options="", time_zone=None):
     """Yield the URL of a new database, and afterwards drop it with its slots."""
     name = f"test_{uuid.uuid4().hex[:12]}"
     with psycopg.connect(admin_url, autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name} {options}")
+        if time_zone:
+            admin.execute(f"ALTER DATABASE {name} SET timezone = '{time_zone}'")
     try:
         yield with_database(admin_url, name)
     finally:

@@ -64,8 +64,13 @@ class Connection:
         driver.add_notice_handler(self._note_fatal_error)
 
     @classmethod
-    async def open(cls, address: Address, purpose: str = "", *, replication: bool = False) -> Self:
-        """Connect, and put our settings in force. `purpose` becomes part of the application name."""
+    async def open(
+        cls, address: Address, purpose: str = "", *, replication: bool = False, in_usual_zone: bool = False
+    ) -> Self:
+        """Connect, and put our settings in force. `purpose` becomes part of the application name.
+
+        With `in_usual_zone`, statements on users' tables run in the time zone that the server gave us.
+        """
         name = " ".join(filter(None, (address.application, purpose, secrets.token_hex(4))))
         options = address.libpq_options(name, replication=replication)
         try:
@@ -78,7 +83,7 @@ class Connection:
             raise errors.connection_error(str(error)) from None
         connection = cls(driver, address, name)
         try:
-            await (connection._prepare_to_stream() if replication else connection._prepare())
+            await (connection._prepare_to_stream() if replication else connection._prepare(in_usual_zone))
         except BaseException:
             connection.close()
             raise
@@ -89,9 +94,9 @@ class Connection:
         version = self._pgconn.server_version
         return PINNED | {name: "0" for name, since in _TIMEOUTS_SINCE_VERSION.items() if version >= since}
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, in_usual_zone: bool) -> None:
         [defaults] = await self.query(session_settings.defaults_query(self._pgconn.backend_pid))
-        settings = SessionSettings.of(defaults)
+        settings = SessionSettings.of(defaults, in_usual_zone=in_usual_zone)
         if settings.is_pooled and self._pgconn.parameter_status(b"standard_conforming_strings") != b"on":
             # A message is parsed before any of it runs. Poolers keep this setting for each client.
             await self.query("SET standard_conforming_strings = on")
@@ -115,6 +120,11 @@ class Connection:
     def is_pooled(self) -> bool:
         """Whether the next transaction may get another backend."""
         return self._settings.is_pooled
+
+    @property
+    def leaves_utc(self) -> bool:
+        """Whether statements on users' tables run in another time zone than UTC."""
+        return bool(self._settings.usual_zone)
 
     def __enter__(self) -> Self:
         return self

@@ -4,7 +4,8 @@ Behind a pooler each transaction may get another backend, which then goes on to 
 there every transaction makes its own settings, in the message that begins it.
 
 Our search path is `pg_catalog`, under which the server prints every other name with its schema. But a
-statement on a user's table may call the application's functions, so it runs under the usual path.
+statement on a user's table may call the application's functions, so it runs under the usual path. On a
+connection that asks for it, such a statement also runs in the usual time zone.
 """
 
 import re
@@ -34,7 +35,8 @@ PINNED = {
     "default_transaction_isolation": "read committed",
 }
 
-_OWN_PATH = b"SET LOCAL search_path = pg_catalog"
+_OWN_PATH, _OWN_ZONE = b"SET LOCAL search_path = pg_catalog", b"SET LOCAL TimeZone = 'UTC'"
+_UTC = re.compile(r"(Etc/)?(UTC|UCT|GMT|Universal|Zulu)")
 _QUOTED = rb"""'[^']*'|"[^"]*\""""
 _BEGIN = re.compile(rb"\s*BEGIN\b[^;]*;?")
 _NEEDS_NO_BLOCK = re.compile(
@@ -71,7 +73,7 @@ def defaults_query(told_pid: int) -> str:
     Its last column tells whether the database has user functions that are not written in C.
     """
     return f"""{pooler_query(told_pid)}, pg_catalog.current_setting('search_path'),
-        pg_catalog.current_setting('default_transaction_isolation'),
+        pg_catalog.current_setting('TimeZone'), pg_catalog.current_setting('default_transaction_isolation'),
         pg_catalog.current_setting('default_transaction_read_only'),
         EXISTS (SELECT FROM pg_catalog.pg_proc p, pg_catalog.pg_namespace n
                 WHERE p.oid OPERATOR(pg_catalog.>=) '16384' AND p.prolang OPERATOR(pg_catalog.>) '13'
@@ -86,39 +88,44 @@ class SessionSettings:
     is_pooled: bool = False
     usual_path: bytes = b""
     """The statement that sets the application's search path. Empty if no user function could depend on it."""
+    usual_zone: bytes = b""
+    """The statement that sets the application's time zone. Empty if that is UTC, or is not asked for."""
     transaction_modes: list[bytes] = field(default_factory=list)
     """Statements that undo the defaults with which a pooled transaction has already begun."""
     local: dict[str, str] = field(default_factory=dict)
-    _has_left_own_path: bool = False
+    _has_left_own_settings: bool = False
 
     @classmethod
-    def of(cls, defaults: list[str | None]) -> Self:
+    def of(cls, defaults: list[str | None], *, in_usual_zone: bool = False) -> Self:
         """Build the settings from the row that `defaults_query` gave."""
-        pooled, path, isolation, is_read_only, has_functions = defaults
+        pooled, path, zone, isolation, is_read_only, has_functions = defaults
         is_pooled = pooled == "t"
         modes = [b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED"] * (isolation != "read committed")
         modes += [b"SET TRANSACTION READ WRITE"] * (is_read_only == "on")
         usual_path = _setting_path(path or "") if has_functions == "t" else b""
-        return cls(is_pooled, usual_path, modes if is_pooled else [])
+        leaves_utc = in_usual_zone and not _UTC.fullmatch(zone or "")
+        usual_zone = f"SET LOCAL TimeZone = {sql.literal(zone)}".encode() if zone and leaves_utc else b""
+        return cls(is_pooled, usual_path, usual_zone, modes if is_pooled else [])
 
     def wrap(self, script: bytes, *, is_first: bool, reads_tables: bool) -> tuple[bytes, list[int]]:
         """Return the script with our SET statements added, and the indexes of the added statements.
 
         `is_first` says that no transaction is open.
         """
-        if not (self.is_pooled or self.usual_path) or (is_first and _NEEDS_NO_BLOCK.match(script)):
+        usual = [statement for statement in (self.usual_path, self.usual_zone) if statement]
+        if not (self.is_pooled or usual) or (is_first and _NEEDS_NO_BLOCK.match(script)):
             return script, []
         before, after = [], []
         if is_first:
-            self._has_left_own_path = False
+            self._has_left_own_settings = False
             before = self.transaction_modes
             after = [f"SET LOCAL {name} = {sql.literal(text)}".encode() for name, text in self.local.items()]
-        if reads_tables and self.usual_path:
-            self._has_left_own_path = True
-            after.append(self.usual_path)
-            script = _OVERLOADABLE.sub(_qualified, script)
-        elif self._has_left_own_path:  # each time, since a rollback to a savepoint may have undone it
-            after.append(_OWN_PATH)
+        if reads_tables and usual:
+            self._has_left_own_settings = True
+            after += usual
+            script = _OVERLOADABLE.sub(_qualified, script) if self.usual_path else script
+        elif self._has_left_own_settings:  # each time, since a rollback to a savepoint may have undone it
+            after += [_OWN_PATH] + [_OWN_ZONE] * bool(self.usual_zone)
         begin = [match[0].rstrip(b";")] if (match := _BEGIN.match(script)) else []
         rest = script[match.end() :] if match else script
         first_after = len(before) + len(begin)

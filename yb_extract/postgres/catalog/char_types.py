@@ -5,6 +5,7 @@ Such a server knows only the raw byte, which is not UTF-8, and so cannot be in a
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec import Struct
 
@@ -26,14 +27,14 @@ class CharType(Struct, frozen=True):
     element: "CharType | None" = None
     fields: "tuple[tuple[str, CharType | None], ...]" = ()
 
-    def printed(self, value: str) -> str:
-        """Build the text that PostgreSQL 15 would print for a value of this type."""
+    def printed(self, value: str, as_text: Callable[[str], str] = "{}::text".format) -> str:
+        """Build the text that PostgreSQL 15 would print for a value of this type. `as_text` prints a row."""
         if self.element:
-            return _each_element(value, self.element.printed)
+            return _each_element(value, partial(self.element.printed, as_text=as_text))
         if self.fields:
             fields = ((f"({value}).{sql.name(name)}", inner) for name, inner in self.fields)
-            row = ", ".join(inner.printed(field) if inner else field for field, inner in fields)
-            return f"CASE WHEN ({value}) IS DISTINCT FROM NULL THEN ROW({row})::text END"
+            row = ", ".join(inner.printed(field, as_text) if inner else field for field, inner in fields)
+            return f"CASE WHEN ({value}) IS DISTINCT FROM NULL THEN {as_text(f'ROW({row})')} END"
         char = f'({value})::"char"'
         return f"CASE WHEN {char}::integer < 0 THEN encode(charsend({char}), 'escape') ELSE {char}::text END"
 

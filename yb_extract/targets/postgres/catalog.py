@@ -17,6 +17,7 @@ from yb_extract.postgres.catalog.type_parts import with_type_parts
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.structure.queries.fragments import own_collation
+from yb_extract.targets.postgres import time_zone
 from yb_extract.targets.postgres.connection import TargetServer
 
 LONGEST_NAME_BYTES = 63
@@ -67,14 +68,21 @@ class TargetColumn(Struct, frozen=True):
     """Where the type has a "char", if the server reads and prints that as a raw byte."""
     ignores_zeros: bool = False
     """Whether it is a `numeric` whose trailing zeros do not count, because one of the servers drops them."""
+    prints_local_time: bool = False
+    """Whether its text depends on the time zone, and our statements do not run in UTC."""
 
     def comparable(self, value: str) -> str:
         """Build a value of this column in the form whose text is compared or hashed."""
+        if self.prints_local_time:
+            return time_zone.printed_in_utc(value)
         return numerics.trimmed_sql(value) if self.ignores_zeros else value
 
     def printed(self, value: str) -> str:
         """Build the text of a value of this column that is not NULL, as the trail would have it."""
-        return self.char_type.printed(value) if self.char_type else f"concat({value})"
+        if not self.prints_local_time:
+            return self.char_type.printed(value) if self.char_type else f"concat({value})"
+        in_utc = time_zone.printed_in_utc
+        return self.char_type.printed(value, in_utc) if self.char_type else in_utc(value)
 
     def readable(self, text: str) -> str:
         """Build the text that the server reads as the value which the trail has as `text`."""
@@ -327,9 +335,11 @@ async def read_tables(
             money=money.get(column.type_oid),
             char_type=chars.get(column.type_oid),
             ignores_zeros=has_decimals and (source_trims_numerics or is_stored_trimmed),
+            prints_local_time=connection.leaves_utc
+            and any(map(time_zone.is_zoned, (column.plain_type, *column.inner_types))),
         )
 
-    if money or chars or dialect.trims_numerics or source_trims_numerics:
+    if money or chars or dialect.trims_numerics or source_trims_numerics or connection.leaves_utc:
         tables = [replace(table, columns=tuple(map(completed, table.columns))) for table in tables]
     return {table.name: table for table in tables}
 

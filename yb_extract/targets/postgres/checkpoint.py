@@ -15,7 +15,7 @@ from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.target import ProcessMemory, Sealed, StoredPosition
-from yb_extract.targets.postgres import catalog
+from yb_extract.targets.postgres import catalog, time_zone
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.trail import Position
@@ -50,7 +50,7 @@ _DEFINITIONS = {
 }
 SEALED, AWAITING_CUTOVER = "sealed", "awaiting cutover"
 """Values that `cutover` stores in place of a claim. No process may claim a row that has one."""
-_MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710")
+_MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710", "42723")
 
 
 @dataclass
@@ -125,12 +125,15 @@ class CheckpointStore:
         return [name for name in _DEFINITIONS if [name] not in found]
 
     async def create(self, optional: Collection[str] = ()) -> None:
-        """Create the missing schema and tables. It looks first, as IF NOT EXISTS needs the privilege too."""
+        """Create what our schema lacks. It looks first, as IF NOT EXISTS needs the privilege too."""
         statements = [] if await catalog.has_schema(self._connection, SCHEMA) else [f"CREATE SCHEMA {SCHEMA}"]
         absent = await self._absent_tables()
         self._was_absent = REPLICATS in absent
         absent = [name for name in absent if name in optional or name not in _OPTIONAL]
         statements += [f"CREATE TABLE {name} ({_DEFINITIONS[name]})" for name in absent]
+        for name, definition in time_zone.FUNCTIONS.items() if self._connection.leaves_utc else ():
+            if not await self._connection.value(f"SELECT to_regproc('{name}')"):
+                statements.append(f"CREATE FUNCTION {name}{definition}")
         for statement in statements:
             try:
                 await self._connection.query(statement)

@@ -29,13 +29,18 @@ class TargetServer:
     silences_triggers: bool
 
     @classmethod
-    async def reach(cls, replicat: ReplicatGroup, purpose: str = "", host_turns: int = 0) -> Self:
-        """Connect, and set the session up. `host_turns` says how many of TARGETDB's hosts to try last."""
+    async def reach(
+        cls, replicat: ReplicatGroup, purpose: str = "", host_turns: int = 0, *, applies: bool = False
+    ) -> Self:
+        """Connect, and set the session up. `host_turns` says how many of TARGETDB's hosts to try last.
+
+        A connection that `applies` rows does so in the application's time zone.
+        """
         settings = replicat.settings
         address = Address(
             settings.connection_options(), f"yb-extract {replicat.name}", settings.timeout_seconds
         )
-        connection = await Connection.open(address.rotated(host_turns), purpose)
+        connection = await Connection.open(address.rotated(host_turns), purpose, in_usual_zone=applies)
         try:
             dialect = await detect(connection)
             [[role, database, oid, commits]] = await connection.query(

@@ -66,7 +66,9 @@ class DatabaseTarget:
     async def open(self) -> StoredPosition | None:
         replicat, memory = self._replicat, self.memory
         memory.sessions += 1
-        self._server = server = await TargetServer.reach(replicat, host_turns=memory.sessions - 1)
+        self._server = server = await TargetServer.reach(
+            replicat, host_turns=memory.sessions - 1, applies=True
+        )
         self._connection = connection = server.connection
         self._loop_guard = await LoopGuard.of(replicat, server)
         self._store = store = CheckpointStore(connection, replicat.name)

@@ -51,7 +51,7 @@ class WorkerPool:
     async def _connect(self, number: int) -> None:
         turns = self._host_turns + number * self._dialect.shares_locks_across_hosts
         try:
-            connection = (await TargetServer.reach(self._replicat, WORKER, turns)).connection
+            connection = (await TargetServer.reach(self._replicat, WORKER, turns, applies=True)).connection
         except YbxError as error:
             log.warning("APPLY_PARALLELISM goes on with one connection less: %s", error.message)
             return

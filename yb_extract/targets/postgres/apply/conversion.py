@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.catalog import TargetColumn
+from yb_extract.targets.postgres.time_zone import is_zoned, with_utc_offset
 from yb_extract.trail import Column
 
 _INTEGERS = ("smallint", "integer", "bigint")
@@ -16,7 +17,6 @@ _FLOATS = ("real", "double precision")
 _NUMBERS = (*_INTEGERS, *_FLOATS, "numeric")
 _STRINGS = ("text", "character varying")
 _PADDED = ("character", "bpchar")
-_ZONED = re.compile(r" with time zone$|^tstz")
 _ALL_BUT_JSON_COLONS = sql.literal(r'"(?:[^"\\]|\\.)*"|[^:"]+')
 _HOLDING_FLOATS = {"float4", "float8", "path", "polygon", "circle"}
 _NUMERAL, _PUNCTUATION = "'^-?(0|[1-9][0-9]*)([.][0-9]+)?(e[-+][0-9]+)?$'", """'[][(){}<>,"\\\\]'"""
@@ -128,6 +128,18 @@ class Conversion:
         return f"::numeric{self._brackets}" if ours in (*_FLOATS, "numeric") and theirs in _INTEGERS else ""
 
     @property
+    def adds_offset(self) -> bool:
+        """Whether a time without a zone goes into a type with one, which would read it as local time."""
+        ours, theirs = self._families
+        return self.target.prints_local_time and is_zoned(theirs) and not is_zoned(ours)
+
+    def readable(self, text: str) -> str:
+        """Build the text that the target reads as the value which the trail has as `text`."""
+        return (
+            with_utc_offset(text, self.target.base_type) if self.adds_offset else self.target.readable(text)
+        )
+
+    @property
     def is_from_string(self) -> bool:
         """Whether a string goes into another type, which may treat two different spellings as equal."""
         ours, theirs = self._families
@@ -140,7 +152,7 @@ class Conversion:
     def _keeps(self, text: str) -> str:
         source, (ours, theirs), brackets = self._source_type, self._families, self._brackets
         target = self.target
-        stored = f"{target.readable(text)}{self.detour}::{target.base_type}::{target.type_name}"
+        stored = f"{self.readable(text)}{self.detour}::{target.base_type}::{target.type_name}"
         printed, as_number = target.printed(stored), f"{text}::numeric{brackets}"
         if self.is_char:  # it would keep only a character's first byte
             return f"octet_length({text}) = length({text})"
@@ -157,7 +169,7 @@ class Conversion:
         if ours in _NUMBERS and theirs == "boolean":
             return f"{stored}::boolean{brackets}::integer{brackets}::numeric{brackets} = {as_number}"
         # The target may lack a type that has a schema. A zone would come back only in a session at UTC.
-        if "." in source or not source or (_ZONED.search(ours) and not _ZONED.search(theirs)):
+        if "." in source or not source or (is_zoned(ours) and not is_zoned(theirs)):
             has_floats = not _HOLDING_FLOATS.isdisjoint(self.target.inner_types)
             return f"{printed} = {text}" + f" OR {_same_but_for_floats(printed, text)}" * has_floats
         return f"{printed}::{source}::text = {text}::{source}::text"

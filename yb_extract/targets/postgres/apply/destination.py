@@ -67,7 +67,7 @@ class TargetField:
         # The cast from text takes only a table's name, and not the number that a dropped table leaves.
         detour = "::bpchar" if self.column.base_type == "regclass" else ""
         detour += self.conversion.detour if self.conversion else ""
-        return f"{self.column.readable(text)}{detour}::{self.column.base_type}"
+        return f"{(self.conversion or self.column).readable(text)}{detour}::{self.column.base_type}"
 
     def comparable(self, text: str) -> str:
         """Build the value that the column would store for this text, in the form of `own_comparable`."""
@@ -142,7 +142,8 @@ class Destination:
 
     @property
     def takes_copy(self) -> bool:
-        return not any(field.conversion and field.conversion.detour for field in self.fields)
+        conversions = (field.conversion for field in self.fields if field.conversion)
+        return not any(conversion.detour or conversion.adds_offset for conversion in conversions)
 
 
 def key_names(layout: Layout, route: Route) -> tuple[str, ...]:

@@ -55,7 +55,7 @@ def _exact_cell(value: str, column: TargetColumn) -> str:
 
 def _as_cell(value: str, column: TargetColumn) -> str:
     """Build the bytes by which a value is compared."""
-    return _exact_cell(column.comparable(value), column)
+    return _exact_cell(column.comparable(value) if column.ignores_zeros else value, column)
 
 
 def _own_cell(column: TargetColumn) -> str:

@@ -1,0 +1,69 @@
+"""A target's own logic sees its time zone, and the values that we write do not."""
+
+import pytest
+
+from tests.support.replicat import LOADED
+
+EVENING = "'2024-02-03 20:00+00'"  # in Tokyo it is the 4th
+
+
+def in_tokyo(replicat):
+    for server in (replicat.source, replicat.target):
+        server.sql(f"ALTER DATABASE {server.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    replicat.source.sql("SET timezone = 'Asia/Tokyo'")
+
+
+def write_in_every_way(replicat, insert):
+    """Have rows arrive by a load, by few and by many inserts, by an update, and by a merge."""
+    source, extract = replicat.source, replicat.extract
+    source.sql(insert.format(1, 300))
+    extract.register(LOADED)
+    replicat.sync()
+    for first, last in ((301, 302), (303, 600)):
+        source.sql(insert.format(first, last))
+        replicat.sync()
+    source.sql("UPDATE t SET n = -n WHERE n % 7 = 0", "DELETE FROM t WHERE n % 5 = 0")
+    replicat.sync()
+    source.sql(insert.format(601, 610), "DELETE FROM t WHERE n = 1", "UPDATE t SET n = 0 WHERE n = 2")
+    extract.run("alter", "--begin", "now", "--yes")
+    extract.run("reload", "public.t")
+    assert "rows added" in replicat.sync().output
+    replicat.run("compare")
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY (at)", "PRIMARY KEY (n)", "CHECK (true)"])
+def test_checks_and_indexes_see_the_zone_that_the_application_does(pg_replicat, key):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    in_tokyo(replicat)
+    source.sql(
+        f"CREATE TABLE t (n int, at timestamptz, day date CHECK (day = at::date), span tstzrange[], {key})",
+        "CREATE FUNCTION day_of(timestamptz) RETURNS date IMMUTABLE LANGUAGE sql AS 'SELECT $1::date'",
+        "CREATE INDEX by_day ON t (day_of(at)); ALTER TABLE t REPLICA IDENTITY FULL",
+    )
+    replicat.configure("DDL INCLUDE ALL")
+    write_in_every_way(
+        replicat,
+        f"""INSERT INTO t SELECT n, timestamptz {EVENING} + n * interval '1 s', '2024-02-04',
+            ARRAY[tstzrange({EVENING}, NULL)] FROM generate_series({{}}, {{}}) n""",
+    )
+    assert target.value("SELECT count(*) FROM pg_constraint WHERE conname LIKE 't_check%' AND convalidated")
+    target.sql("SET timezone = 'Asia/Tokyo'; SET enable_seqscan = off")
+    by_index = target.value("SELECT count(*) FROM t WHERE day_of(at) = '2024-02-04'")
+    assert by_index == source.value("SELECT count(*) FROM t")
+
+
+def test_a_time_without_a_zone_is_read_as_utc_and_a_default_as_local(replicat):
+    source, target = replicat.source, replicat.target
+    in_tokyo(replicat)
+    source.sql("CREATE TABLE t (at timestamp PRIMARY KEY, n int, times timestamp[])")
+    target.sql(
+        "CREATE TABLE t (at timestamptz PRIMARY KEY, n int, times timestamptz[],"
+        " zone text DEFAULT current_setting('TimeZone'))"
+    )
+    write_in_every_way(
+        replicat,
+        """INSERT INTO t SELECT timestamp '2024-02-03 20:00' + n * interval '1 ms', n, '{{2024-02-03 20:00}}'
+           FROM generate_series({}, {}) n""",
+    )
+    is_right = f"date_trunc('minute', at) = {EVENING} AND times[1] = {EVENING} AND zone = 'Asia/Tokyo'"
+    assert target.value(f"SELECT count(*) FROM t WHERE {is_right}") == source.value("SELECT count(*) FROM t")
