@@ -384,3 +384,19 @@ def test_the_variables_in_compose_yaml_give_its_extract_an_archive(monkeypatch):
         monkeypatch.setenv(name, value)
     archive = review_group(Home(PROJECT), "EXT2", EXTRACT).settings.archive
     assert f"mkdir -p /data/{archive.parts[1]} " in text
+
+
+@pytest.mark.parametrize("choice", ["add", "remove"])
+def test_a_replicat_is_not_green_while_a_new_table_waits_for_a_decision(pg_replicat, choice):
+    replicat, extract, source = pg_replicat, pg_replicat.extract, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    extract.register()
+    replicat.sync()
+    shutil.move(extract.trail.parent, extract.home / "lost")
+    source.sql("CREATE TABLE new (a int PRIMARY KEY); INSERT INTO new VALUES (1)")
+    extract.run("recover", "--yes")
+    for group in (extract, replicat):
+        assert "public.new is not captured" in group.catch_up(expect=3).output
+    extract.run(f"table {choice}", "public.new", *["--yes"] * (choice == "remove"))
+    replicat.sync()
+    assert replicat.is_equal("new") == (choice == "add")

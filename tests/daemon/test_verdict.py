@@ -60,3 +60,18 @@ def test_an_edit_that_the_server_refuses_changes_nothing(pg_replicat):
     extract.configure(url=f"{source.url}?connect_timeout=30").run("reconfigure")
     source.sql("INSERT INTO later VALUES (1)")
     replicat.wait_until_equal("later")
+
+
+def test_a_replicat_is_not_green_without_a_table_that_its_extract_is_asked_for(pg_replicat):
+    replicat, extract, source = pg_replicat, pg_replicat.extract, pg_replicat.source
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    source.sql("CREATE TABLE named (id int)", "CREATE TABLE found (id int)", "INSERT INTO named VALUES (1)")
+    extract.configure("INITIALLOAD\nTABLE public.named;\nTABLE public.*;")
+    for group in (extract, replicat):
+        said = group.catch_up(expect=3).stderr
+        assert "\nYBX-3005 public.named is not captured" in said
+        assert said.count("\nYBX-") == 1
+    source.sql("ALTER TABLE named ADD PRIMARY KEY (id)")
+    replicat.sync()
+    replicat.assert_equal("named")

@@ -8,6 +8,7 @@ from yb_extract.daemon.monitoring.offline_status import describe_state
 from yb_extract.daemon.monitoring.status import Status, TableStatus
 from yb_extract.daemon.monitoring.verdict import NO_SUCH_TABLE
 from yb_extract.extract.recorder import Recorder
+from yb_extract.extract.schema.eligibility import IS_NAMED
 from yb_extract.extract.schema.projection import Obstacle
 from yb_extract.extract.session import Session
 from yb_extract.model.causes import GapCause
@@ -19,7 +20,6 @@ from yb_extract.trail.state import TableState
 from yb_extract.trail.writer import TrailWriter
 
 _WAS_CAPTURED = "it was captured before"
-_IS_NAMED = "it is asked for by name"
 
 
 class Totals:
@@ -63,7 +63,8 @@ def describe_session(status: Status, session: Session) -> None:
     # The trail lists the tables that left under this slot. Only the last status has those of an earlier slot.
     was_captured = {(t.schema, t.table) for t in status.tables if t.layout or t.problem == _WAS_CAPTURED}
     was_captured.update(entry[0] for entry in session.recorder.state.choices.aliases.last_captured)
-    was_captured.update(table.name for table in session.flusher.written_state.departed.values())
+    announced = {table.name: table for table in session.flusher.written_state.departed.values()}
+    was_captured.update(name for name, table in announced.items() if table.layout.columns)
     state, progress, loads = session.flusher.written_state, session.flusher.durable, session.loads
     if session.has_made_progress and status.position != str(Position(*session.flusher.durable_place, 0)):
         status.slot_read_at = time.time()
@@ -88,20 +89,16 @@ def describe_session(status: Status, session: Session) -> None:
             shown.reason = f"{failure.message}; {failure.fix}"
         elif detail:
             shown.reason = f"{shown.reason}; {detail}" if shown.reason else detail
-    selection = session.eligibility.selection
     for entry, obstacle in absent_tables(session):
         if obstacle is None:
             status.tables.append(TableStatus(*entry.name, TableState.WAITING, "it is about to join"))
             continue
         status.tables.append(absent := TableStatus(*entry.name, TableState.NOT_CAPTURED, str(obstacle)))
-        if entry.name in was_captured:
+        absent.problem = session.eligibility.why_needed(entry)
+        if entry.name in was_captured or (entry.name in announced and not absent.problem):
             absent.problem = _WAS_CAPTURED
-        elif selection.names(entry.lineage) or selection.choice(entry.lineage):
-            absent.problem = _IS_NAMED
-        elif session.eligibility.is_undecided(entry):
-            absent.problem = "it waits for a decision"
     for name in _missing_tables(session):
-        status.tables.append(TableStatus(*name, TableState.NOT_CAPTURED, NO_SUCH_TABLE, problem=_IS_NAMED))
+        status.tables.append(TableStatus(*name, TableState.NOT_CAPTURED, NO_SUCH_TABLE, problem=IS_NAMED))
 
 
 def _missing_tables(session: Session) -> list[Name]:

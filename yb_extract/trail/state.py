@@ -94,7 +94,8 @@ class Registration(Struct, frozen=True):
     type_facts: dict[str, str] = field(name="type_facts", default_factory=dict)
     """The labels and fields of every enum and composite type, by the fact's name.
 
-    Unused types are included, since a column may start to use one between two catalog readings.
+    Unused types are included, since a column may start to use one between two catalog readings. If a column
+    has a `reg*` type, there is also a hash of each name that it could print.
     """
     frozen_identities: dict[int, str] = field(name="frozen_identities", default_factory=dict)
     """YugabyteDB's replica identities when the slot was made, where they were not CHANGE."""
@@ -154,6 +155,8 @@ class Fingerprint(Struct, frozen=True):
     """
     column_writers: tuple[str, ...] = field(name="column_writers", default=())
     """On PostgreSQL, the transactions that last wrote the catalog rows of its columns."""
+    value_versions: str = field(name="value_versions", default="")
+    """Like `column_versions`, but VACUUM FULL leaves it as it is. A change of type does not."""
 
 
 class Table(Struct, frozen=True):
@@ -182,7 +185,9 @@ class Table(Struct, frozen=True):
     cause: GapCause | None = field(name="cause", default=None)
     """The cause of the table's last gap; None while it is live."""
     unchecked_ids: tuple[int, ...] = field(name="unchecked_ids", default=())
-    """The enum labels and composite types that are new since `unchecked_micros`."""
+    """The enum labels and composite types that are new since `unchecked_micros`, and the objects that its
+    `reg*` values could name and that were renamed or dropped. 0 stands for a new object.
+    """
     awaits_drop: bool = field(name="awaits_drop", default=False)
     """It left by `table remove`, on a server where that is the step before DROP TABLE."""
     skipped: tuple[str, ...] = field(name="skipped", default=())

@@ -168,3 +168,13 @@ def test_a_table_without_a_key_is_masked_and_filtered_and_a_half_hashed_join_is_
     copy = pg_extract.copies()["public", "visits"]
     assert copy.rows() == expected_rows(postgres, copy.layout, where="n > 400")
     assert not is_on_disk("hunter", pg_extract.home)
+
+
+def test_the_backlog_of_a_hash_that_is_removed_with_its_key_arrives_hashed(pg_extract, postgres, mask_key):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, email text)")
+    pg_extract.register(f"{KEYED}\nTABLE public.t, MASK (email = HASH);").catch_up()
+    postgres.sql("INSERT INTO t VALUES (1, 'erased'), (2, 'kept')", "DELETE FROM t WHERE id = 1")
+    pg_extract.configure("TABLE public.t;").catch_up()
+    assert [len(record.after["email"]) for record in pg_extract.records("insert")] == [32, 32]
+    assert len(pg_extract.records("delete")) == 1
+    pg_extract.assert_equal("t")

@@ -1,11 +1,13 @@
 """An Extract's settings, with their keywords."""
 
 import re
+import secrets
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, SecretStr, field_validator
 
+from yb_extract.cipher import KEY_BYTES
 from yb_extract.config.connections.libpq import libpq_options
 from yb_extract.config.connections.logins import read_login
 from yb_extract.config.keys import KeySource, read_encrypttrail
@@ -196,9 +198,11 @@ class ExtractSettings(GroupSettings):
         return kind in TABLE_KINDS or not named or any(kind in kinds or not kinds for kinds in named)
 
     def mask_secret(self) -> bytes:
-        """Read MASKKEY's key, or raise if it is missing or malformed."""
-        assert self.mask_key, "a parameter file with HASH has a MASKKEY"
-        return self.mask_key.load().secret
+        """Read MASKKEY's key, or raise if it is missing or malformed.
+
+        A file without MASKKEY gets a random key, for the backlog of a HASH that was removed with it.
+        """
+        return self.mask_key.load().secret if self.mask_key else secrets.token_bytes(KEY_BYTES)
 
     @property
     def tables(self) -> tuple[TablePattern, ...]:

@@ -19,6 +19,7 @@ from yb_extract.postgres.replication.publications import own_publication
 from yb_extract.trail.state import Table, TrailState
 
 NO_COLUMNS = "the stream would send none of its columns"
+IS_NAMED = "it is asked for by name"
 _NOTHING, _CHANGE = "n", "c"
 
 
@@ -93,14 +94,20 @@ class Eligibility:
         found = self.stream_obstacle(table)
         return found if found and found.loses_changes else self.column_obstacle(table) or found
 
-    def is_undecided(self, table: CatalogTable) -> bool:
+    def why_needed(self, table: CatalogTable) -> str:
+        """Return why nothing is green without this table, if that is so. A wildcard alone is no reason."""
+        if self.selection.names(table.lineage) or self.selection.choice(table.lineage):
+            return IS_NAMED
+        return "it waits for a decision" if self._is_undecided(table) else ""
+
+    def _is_undecided(self, table: CatalogTable) -> bool:
         return table.relation_id in self._undecided and self.selection.choice(table.lineage) is None
 
     def column_obstacle(self, table: CatalogTable) -> Obstacle | None:
         """Return why the file's exclusions and column lists are unclear or unusable for this table."""
         if self.filters(table.lineage):
             return None
-        if self.is_undecided(table):
+        if self._is_undecided(table):
             choices = " or ".join(f"`yb-extract table {verb} {self.group}`" for verb in ("add", "remove"))
             return Obstacle("only the lost trail knew whether it was removed", f"decide with {choices}")
         if lists := self.projections.lists(table.lineage):

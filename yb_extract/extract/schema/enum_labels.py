@@ -4,6 +4,9 @@ The catalog keeps no trace of a rename, so a label that is made, used and rename
 like one that was only made. The same goes for a new composite type. So when a reading shows either, the rows
 that the trail got since the reading before are read again, and the server checks that it accepts them.
 That is done again for each transaction that was writing the table at the time, when it has ended.
+
+A `reg*` value prints an object's name, so it is checked in the same way. Where an object was renamed or
+dropped, the source is also searched for a row that names it.
 """
 
 import asyncio
@@ -24,7 +27,7 @@ from yb_extract.extract.table_states import TableStates
 from yb_extract.model.records import Change, Record, TableEvent
 from yb_extract.model.row_batch import as_records
 from yb_extract.postgres import sql
-from yb_extract.postgres.catalog import queries
+from yb_extract.postgres.catalog import object_names, queries
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.chunks.transactions import read_writers
 from yb_extract.postgres.errors import ServerError
@@ -34,7 +37,9 @@ from yb_extract.trail.file import TrailFile
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.state import Table, TrailState
 
-_RENAMED = "an enum label or a composite type may have changed after its rows first used it"
+_RENAMED = "an enum label, a composite type or an object's name may have changed after its rows first used it"
+_NAMES_CHANGED = "an object that its rows may name was renamed or dropped"
+_SEARCH_TIMEOUT = "60s"
 _UNQUOTED = str.maketrans("", "", '"\\')
 _UNREADABLE = "it uses a new enum label or type, and the rows that may have an earlier name of it are gone"
 _BATCH_CHARACTERS = 1 << 20
@@ -55,13 +60,13 @@ class LabelChecker:
     states: TableStates
     barrier: Barrier
     poller: CatalogPoller
-    _open: dict[int, tuple[dict[str, str], set[int]]] = field(default_factory=dict)
-    """The type facts and open transaction ids of each table to check again when those transactions end."""
+    _open: dict[int, tuple[tuple[int, ...], set[int]]] = field(default_factory=dict)
+    """The checked ids and the open writers of each table to check again when those writers end."""
 
     def is_owed(self, table: Table) -> bool:
         """Whether the table needs a check that does not wait for an application's transaction."""
-        facts, _ = self._open.get(table.relation_id, (None, None))
-        return table.unchecked_micros is not None and facts != table.fingerprint.type_facts
+        ids, _ = self._open.get(table.relation_id, (None, None))
+        return table.unchecked_micros is not None and ids != table.unchecked_ids
 
     async def run(self) -> None:
         """Check and unflag each flagged table. It gets a gap if the server no longer accepts its values."""
@@ -81,7 +86,7 @@ class LabelChecker:
                 if writers >= (earlier := self._open[relation_id][1]):
                     return
                 writers &= earlier
-            doubt = await self._doubt(table, entry)
+            doubt = await self._doubt(table, entry) or await self._search(table, entry)
         await self.barrier.between_transactions(partial(self._conclude, table, doubt, writers))
 
     def _conclude(self, checked: Table, doubt: str | None, writers: set[int]) -> None:
@@ -93,8 +98,8 @@ class LabelChecker:
         if doubt and table.is_unbroken:
             self.states.mark_stale(unflagged, doubt)
         elif writers:
-            self._open[table.relation_id] = checked.fingerprint.type_facts, writers
-        elif table.fingerprint.type_facts == checked.fingerprint.type_facts:
+            self._open[table.relation_id] = checked.unchecked_ids, writers
+        elif table.unchecked_ids == checked.unchecked_ids:
             self.states.update_definition(unflagged)
 
     async def _doubt(self, table: Table, entry: CatalogTable) -> str | None:
@@ -119,6 +124,25 @@ class LabelChecker:
                 if found_in_block is None:
                     return None if is_taken else _RENAMED
 
+    async def _search(self, table: Table, entry: CatalogTable) -> str | None:
+        """Look for a row that names a changed object. That may be a scan, so it has its own connection."""
+        ids = set(table.unchecked_ids) - {0}
+        shown = {column.attnum for column in table.layout.columns if not column.mask}
+        columns = [c for c in entry.columns if c.attnum in shown and c.attnum in entry.named_kinds]
+        if not (ids and columns):
+            return None
+        with await self.poller.server.connect("names") as connection:
+            await connection.set({"statement_timeout": _SEARCH_TIMEOUT})
+            for column in columns:
+                is_array = (column.plain_type or column.type_name).endswith("[]")
+                query = object_names.naming_row_query(entry.name, column.name, ids, is_array=is_array)
+                try:
+                    if await connection.query(query):
+                        return _NAMES_CHANGED
+                except ServerError:
+                    return _NAMES_CHANGED
+        return None
+
     async def _are_current(self, table: Table, entry: CatalogTable, values: Values) -> bool:
         """Whether the server accepts these values, and none may have meant something else before."""
         # Arrays and composite values quote a label, so quotes are ignored.
@@ -133,7 +157,7 @@ class LabelChecker:
                     if found := values.get(column.attnum):
                         texts = sql.literals(found)
                         await connection.query(
-                            f"SELECT count(v::{column.type_name}) FROM unnest({texts}) AS v"
+                            f"SELECT count(v::bpchar::{column.type_name}) FROM unnest({texts}) AS v"
                         )
         except ServerError as error:
             if error.retry == Retry.ALWAYS:

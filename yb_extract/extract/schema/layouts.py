@@ -154,6 +154,9 @@ def is_settled(table: Table, entry: CatalogTable) -> bool:
     layout, sent = catalog_layout(entry), table.source or table.layout
     same_columns = [column.attnum for column in layout.columns] == [c.attnum for c in sent.columns]
     same_layout = _outline(sent) == _outline(replace(layout, replica_identity=sent.replica_identity))
-    # These two can change while no row does, as by REINDEX, which must not outdate a load.
-    was, now = (replace(f, witnesses=(), unique_indexes={}) for f in (table.fingerprint, entry.fingerprint))
+    # These can change while no row does, as by REINDEX, which must not outdate a load.
+    was, now = (
+        replace(f, witnesses=(), unique_indexes={}, value_versions="")
+        for f in (table.fingerprint, entry.fingerprint)
+    )
     return same_columns and same_layout and was == now

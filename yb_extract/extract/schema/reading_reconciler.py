@@ -18,6 +18,7 @@ from yb_extract.extract.schema.renames import Lineage, Renames, lineage_at_renam
 from yb_extract.extract.table_states import TableStates
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
+from yb_extract.postgres.catalog.object_names import changed_ids, with_names_of
 from yb_extract.postgres.catalog.queries import VERSION
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.chunks.transactions import MvccSnapshot
@@ -102,7 +103,7 @@ class ReadingReconciler:
             if entry.relation_id in self.moved_by_stream or not self._wants(entry):
                 continue
             if known := self._states.tables.get(entry.relation_id):
-                self._apply_to_known(known, entry, has_same_rows=entry.relation_id in moved)
+                self._apply_to_known(known, entry, type_facts, has_same_rows=entry.relation_id in moved)
             elif self._tracker.has_listed(entry.relation_id):
                 self._apply_to_new(entry)
         for table in list(self._recorder.state.departed.values()):
@@ -110,9 +111,15 @@ class ReadingReconciler:
                 # Its relation id may be in use under another name.
                 self._states.retire(replace(table, relation_id=0, awaits_drop=False), *why)
         self._writer.store_aliases()
-        if not self.moved_by_stream:
-            self._recorder.set_registration(replace(self._recorder.registration, type_facts=type_facts))
+        self._store_facts(type_facts, [catalog[id] for id in self.moved_by_stream if id in catalog])
         return not self.moved_by_stream
+
+    def _store_facts(self, type_facts: dict[str, str], left: list[CatalogTable]) -> None:
+        """Store a reading's type facts, but keep the earlier ones that the tables `left` still need."""
+        registration = self._recorder.registration
+        if not any(entry.named_kinds for entry in left):
+            facts = with_names_of(registration.type_facts, type_facts) if self.moved_by_stream else type_facts
+            self._recorder.set_registration(replace(registration, type_facts=facts))
 
     def _apply_names(self, catalog: dict[int, CatalogTable]) -> None:
         """Rename the tables that a reading shows under other names.
@@ -211,15 +218,22 @@ class ReadingReconciler:
             self._states.await_publication(table, self._why_unpublished(entry), is_joining=reason == JOINED)
 
     def _apply_to_new(self, entry: CatalogTable) -> None:
-        """Start capturing a new table. If it cannot be captured, tell readers that may have an old copy."""
+        """Start capturing a new table. If it cannot be captured, tell readers that may count on it."""
         if not (obstacle := self._eligibility.obstacle(entry)):
             self._admit(self.introduce(entry), entry, JOINED)
-        elif self._recorder.state.may_have_forgotten(entry.name):
+        elif self._recorder.state.may_have_forgotten(entry.name) or self._is_missed(entry):
             layout = Layout(*entry.name, 1, (), (), entry.replica_identity)
             table = Table(0, layout, 0, Fingerprint(), entry.lineage[1:], TableState.NOT_CAPTURED)
             self._states.retire(table, GapCause.INELIGIBLE, obstacle.reason)
 
-    def _apply_to_known(self, known: Table, entry: CatalogTable, *, has_same_rows: bool) -> None:
+    def _is_missed(self, entry: CatalogTable) -> bool:
+        """Whether the Extract is not green without this table, and readers have yet to hear of it."""
+        is_known = entry.display_name in self._recorder.state.departed
+        return not is_known and bool(self._eligibility.why_needed(entry))
+
+    def _apply_to_known(
+        self, known: Table, entry: CatalogTable, new_facts: dict[str, str], *, has_same_rows: bool
+    ) -> None:
         """Write what the catalog says of a captured table, with a gap if its rows may have changed unseen."""
         if has_same_rows:
             known = replace(known, fingerprint=replace(known.fingerprint, storage=entry.fingerprint.storage))
@@ -242,9 +256,12 @@ class ReadingReconciler:
         )
         type_facts = self._recorder.registration.type_facts
         new_types = entry.fingerprint.type_facts.keys() - type_facts.keys() - {*known.fingerprint.type_facts}
-        if ids := sorted(int(name.split()[1]) for name in new_types if not name.startswith(VERSION)):
+        ids = {int(name.split()[1]) for name in new_types if not name.startswith(VERSION)}
+        if kinds := {kind for kinds in entry.named_kinds.values() for kind in kinds}:
+            ids |= changed_ids(type_facts, new_facts, kinds)
+        if ids:
             since = known.unchecked_micros or self._types_read_micros or self._stored_types_read_micros()
-            table = replace(table, unchecked_micros=since, unchecked_ids=(*known.unchecked_ids, *ids))
+            table = replace(table, unchecked_micros=since, unchecked_ids=(*known.unchecked_ids, *sorted(ids)))
         doubt = projection.doubt(known, table) or layouts.layout_doubt(known, layout)
         if known.last_attnum:  # otherwise this is its first catalog reading
             doubt = doubt or layouts.catalog_doubt(known, layout, entry, self._dialect, type_facts)

@@ -158,13 +158,13 @@ class RelationCache:
 
         The backlog may have values that were erased at the source before their mask was removed.
         """
-        settings, lists = self._eligibility.settings, lists or projection.NO_LISTS
+        lists = lists or projection.NO_LISTS
         had = {c.attnum: c.mask for c in known.layout.columns if c.mask}
         hidden = lists.hidden(source.column_names) if had else ()
         removed = tuple(
             (c.name, had[c.attnum]) for c in source.columns if c.attnum in had and c.name not in hidden
         )
-        if not removed or (any(mask.kind == "HASH" for _, mask in removed) and not settings.mask_key):
+        if not removed:
             return None
         lists = dataclasses.replace(lists, removed_masks=removed, secret=self._projections.secret)
         return None if lists.misfit(source, lists.narrow(source), self._dialect) else lists
@@ -207,7 +207,9 @@ class RelationCache:
         found = self._eligibility.obstacle(ahead)
         if found and found.loses_changes:
             return found.reason
-        may_be_a_truncate_ahead = self._dialect.streams_truncate and layout.number == known.layout.number
+        is_altered = known.fingerprint.value_versions not in ("", ahead.fingerprint.value_versions)
+        is_as_it_was = layout.number == known.layout.number and not is_altered
+        may_be_a_truncate_ahead = self._dialect.streams_truncate and is_as_it_was
         if layouts.may_be_rewritten(known.fingerprint, ahead) and not may_be_a_truncate_ahead:
             return layouts.REWRITTEN
         return projection.key_doubt(known, layout, ahead)

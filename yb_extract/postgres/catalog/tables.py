@@ -4,7 +4,7 @@ They may be newer than the stream, so the Extract applies them through `Barrier`
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from yb_extract.model.layout import Money, display_name
 from yb_extract.model.names import Name
-from yb_extract.postgres.catalog import queries
+from yb_extract.postgres.catalog import object_names, queries
 from yb_extract.postgres.catalog.money import read_money
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.dialects import Dialect
@@ -76,7 +76,9 @@ class CatalogTable(_TableFacts, frozen=True):
     fingerprint: Fingerprint
     unique_keys: tuple[tuple[int, ...], ...] = ()
     labelled_attnums: frozenset[int] = frozenset()
-    """The columns that have an enum or a composite type in them."""
+    """The columns that have an enum or a composite type in them, or that name objects."""
+    named_kinds: dict[int, list[str]] = {}
+    """The `reg*` types in each column that has any, by its number. Only a full reading has them."""
     bound_columns: tuple[str, ...] = ()
     """The columns whose values `partition_bound` may show."""
     generated: tuple[str, ...] = ()
@@ -205,7 +207,9 @@ class Catalog:
     def __post_init__(self) -> None:
         own_tables = (name for schema, name in self.also_listed if schema == heartbeat_table.SCHEMA)
         self._listing_query = queries.listing(self.dialect, own_tables, with_columns=self.lists_columns)
-        self._listing_digest = self._details_digest = ""
+        self._listing_digest = self._details_digest = self._names_digest = ""
+        self._named_kinds: dict[int, list[str]] = {}
+        self._type_parts: dict[str, str] = {}
         self._wanted: set[int] = set()
         self._tables: dict[int, CatalogTable] = {}
         self.type_facts: dict[str, str] = {}
@@ -230,10 +234,21 @@ class Catalog:
         [[digest, body]] = await connection.query(queries.unless_unchanged(details, self._details_digest))
         if body:
             found = await _read_details(connection, body)
-            self._tables = _tables(found, self.dialect, self.streamed_partitions)
-            self.type_facts = {name: fact for root, name, fact in found.type_facts if not root}
-            self._details_digest = digest or ""
+            type_oids = (column.type_oid for table in found.tables for column in table.columns)
+            self._named_kinds = await object_names.read_kinds(connection, type_oids)
+            self._tables = _tables(found, self.dialect, self.streamed_partitions, self._named_kinds)
+            self.type_facts = self._type_parts = {n: fact for root, n, fact in found.type_facts if not root}
+            self._details_digest, self._names_digest = digest or "", ""
+        if self._named_kinds:
+            await self._read_object_names(connection)
         return self._tables
+
+    async def _read_object_names(self, connection: Connection) -> None:
+        query = object_names.names_query({kind for kinds in self._named_kinds.values() for kind in kinds})
+        [[digest, body]] = await connection.query(queries.unless_unchanged(query, self._names_digest))
+        if body:
+            self.type_facts = self._type_parts | msgspec.json.decode(body, type=dict[str, str])
+            self._tables, self._names_digest = dict(self._tables), digest or ""
 
     async def read_digest(self, connection: Connection, relation_id: int) -> str | None:
         """Return a cheap digest of a table's shape. If two are equal, no DDL came between them."""
@@ -249,7 +264,7 @@ class Catalog:
     async def read_some(self, connection: Connection, relation_ids: list[int]) -> dict[int, CatalogTable]:
         body = await connection.value(queries.details(self.dialect, relation_ids, self.publications))
         found = await _read_details(connection, body or "")
-        return _tables(found, self.dialect, self.streamed_partitions)
+        return _tables(found, self.dialect, self.streamed_partitions, {})
 
 
 async def _read_details(connection: Connection, body: str) -> _Details:
@@ -270,7 +285,10 @@ def _lineage(tables: dict[int, ListedTable], relation_id: int) -> Iterator[Name]
 
 
 def _tables(
-    details: _Details, dialect: Dialect, streamed_partitions: Container[int] | None
+    details: _Details,
+    dialect: Dialect,
+    streamed_partitions: Container[int] | None,
+    named_kinds: Mapping[int, list[str]],
 ) -> dict[int, CatalogTable]:
     by_id = {table.relation_id: table for table in details.tables}
     members: defaultdict[tuple[int, bool, int], list[_Member]] = defaultdict(list)
@@ -307,11 +325,15 @@ def _tables(
             distinct_attnums=dict(
                 sorted((n, collide) for attnums, collide in table.distinct_columns for n in attnums)
             ),
-            labelled_attnums=frozenset(c.attnum for c in sent if type_facts[c.type_oid]),
+            labelled_attnums=frozenset(
+                c.attnum for c in sent if type_facts[c.type_oid] or c.type_oid in named_kinds
+            ),
+            named_kinds={c.attnum: named_kinds[c.type_oid] for c in sent if c.type_oid in named_kinds},
             fingerprint=Fingerprint(
                 storage=table.storage,
                 column_versions=table.column_versions,
                 column_writers=table.column_writers,
+                value_versions=table.value_versions,
                 has_row_filter=any(h.entry and h.entry.has_row_filter for h in memberships),
                 membership=" ".join(h.stamp for h in memberships) if table.is_logged and not as_root else "",
                 type_facts={name: fact for c in sent for name, fact in type_facts[c.type_oid].items()},
