@@ -67,3 +67,37 @@ def test_a_time_without_a_zone_is_read_as_utc_and_a_default_as_local(replicat):
     )
     is_right = f"date_trunc('minute', at) = {EVENING} AND times[1] = {EVENING} AND zone = 'Asia/Tokyo'"
     assert target.value(f"SELECT count(*) FROM t WHERE {is_right}") == source.value("SELECT count(*) FROM t")
+
+
+def test_so_is_a_partition_s_bound_and_the_value_of_old_rows(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    in_tokyo(replicat)
+    parent = "CREATE TABLE t (at {} PRIMARY KEY) PARTITION BY RANGE (at)"
+    source.sql(
+        parent.format("timestamp"),
+        "CREATE TABLE t1 PARTITION OF t FOR VALUES FROM ('2024-02-01') TO ('2024-02-04')",
+        "INSERT INTO t VALUES ('2024-02-03 20:00')",
+        "CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)",
+    )
+    target.sql(parent.format("timestamptz"))
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    target.sql("ALTER TABLE u ADD at timestamptz")
+    source.sql("ALTER TABLE u ADD at timestamp DEFAULT '2024-02-03 20:00'")
+    replicat.sync()
+    assert target.value(f"SELECT count(*) FROM t JOIN u USING (at) WHERE at = {EVENING}") == 1
+
+
+def test_kept_rows_wait_for_a_cast_whose_zone_only_the_source_knew(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    in_tokyo(replicat)
+    source.sql("CREATE TABLE t (id int, at timestamp, PRIMARY KEY (id, at))")
+    source.sql("INSERT INTO t SELECT n, '2024-02-03 20:00' FROM generate_series(1, 2) n")
+    replicat.extract.register(LOADED)
+    replicat.configure("IGNOREDELETES").sync()
+    retype = "ALTER TABLE t ALTER at TYPE timestamptz USING at AT TIME ZONE 'UTC'"
+    source.sql("DELETE FROM t WHERE id = 2", retype)
+    assert "USING of your own" in replicat.sync(expect=3).output
+    target.sql(retype)
+    replicat.sync()
+    assert target.sql(f"SELECT id, at = {EVENING} FROM t ORDER BY id") == [(1, True), (2, True)]

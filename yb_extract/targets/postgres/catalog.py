@@ -1,8 +1,10 @@
 """Reads what the target's catalog says about its tables. The queries run on PostgreSQL 11."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -70,6 +72,10 @@ class TargetColumn(Struct, frozen=True):
     """Whether it is a `numeric` whose trailing zeros do not count, because one of the servers drops them."""
     prints_local_time: bool = False
     """Whether its text depends on the time zone, and our statements do not run in UTC."""
+
+    @property
+    def is_zoned(self) -> bool:
+        return any(map(time_zone.is_zoned, (self.plain_type, *self.inner_types)))
 
     def comparable(self, value: str) -> str:
         """Build a value of this column in the form whose text is compared or hashed."""
@@ -149,6 +155,14 @@ class TargetTable(Struct, frozen=True):
     @property
     def stored_names(self) -> list[str]:
         return [sql.name(column.name) for column in self.columns if not column.is_generated]
+
+    def bound_clause(self, bound: str) -> str:
+        """Return a source's partition bound as this parent must be given it, to route rows alike."""
+        words = re.findall(r"\w+", self.partition_key)
+        is_zoned = any(
+            c.prints_local_time and set(re.findall(r"\w+", c.name)) <= {*words} for c in self.columns
+        )
+        return time_zone.literals_in_utc(bound) if is_zoned else bound
 
     def insert_into(self, names: Iterable[str]) -> str:
         return f"INSERT INTO {self.sql_name} ({', '.join(names)}) OVERRIDING SYSTEM VALUE"
@@ -335,8 +349,7 @@ async def read_tables(
             money=money.get(column.type_oid),
             char_type=chars.get(column.type_oid),
             ignores_zeros=has_decimals and (source_trims_numerics or is_stored_trimmed),
-            prints_local_time=connection.leaves_utc
-            and any(map(time_zone.is_zoned, (column.plain_type, *column.inner_types))),
+            prints_local_time=connection.leaves_utc and column.is_zoned,
         )
 
     if money or chars or dialect.trims_numerics or source_trims_numerics or connection.leaves_utc:
@@ -398,13 +411,14 @@ async def require_types(connection: Connection, target: Name, type_names: Iterab
 async def retyped(connection: Connection, column: TargetColumn, new: Column) -> TargetColumn:
     """Return the column as casts will see it once it has the type of `new`."""
     named = f"SELECT {sql.literal(new.type_name)}::regtype::oid, {new.type_modifier:d}"
-    [[base, plain]] = await connection.query(
-        f"""SELECT format_type(base.oid, -1), {PLAIN_TYPE}
+    [[base, plain, inner]] = await connection.query(
+        f"""SELECT format_type(base.oid, -1), {PLAIN_TYPE}, {_INNER_TYPES}
             FROM ({named}) AS a(atttypid, atttypmod), {BASE_TYPE}"""
     )
-    return replace(
-        column, type_name=new.type_name, base_type=base or "", plain_type=plain or "", char_type=None
+    column = replace(
+        column, inner_types=msgspec.json.decode(inner or "[]", type=tuple[str, ...]), char_type=None
     )
+    return replace(column, type_name=new.type_name, base_type=base or "", plain_type=plain or "")
 
 
 async def has_schema(connection: Connection, schema: str) -> bool:

@@ -133,7 +133,7 @@ class CheckpointStore:
         statements += [f"CREATE TABLE {name} ({_DEFINITIONS[name]})" for name in absent]
         for name, definition in time_zone.FUNCTIONS.items() if self._connection.leaves_utc else ():
             if not await self._connection.value(f"SELECT to_regproc('{name}')"):
-                statements.append(f"CREATE FUNCTION {name}{definition}")
+                statements += f"CREATE FUNCTION {name}{definition}", f"GRANT ALL ON FUNCTION {name} TO PUBLIC"
         for statement in statements:
             try:
                 await self._connection.query(statement)

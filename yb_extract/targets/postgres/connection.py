@@ -30,17 +30,14 @@ class TargetServer:
 
     @classmethod
     async def reach(
-        cls, replicat: ReplicatGroup, purpose: str = "", host_turns: int = 0, *, applies: bool = False
+        cls, replicat: ReplicatGroup, purpose: str = "", host_turns: int = 0, *, in_usual_zone: bool = False
     ) -> Self:
-        """Connect, and set the session up. `host_turns` says how many of TARGETDB's hosts to try last.
-
-        A connection that `applies` rows does so in the application's time zone.
-        """
+        """Connect, and set the session up. `host_turns` says how many of TARGETDB's hosts to try last."""
         settings = replicat.settings
         address = Address(
             settings.connection_options(), f"yb-extract {replicat.name}", settings.timeout_seconds
         )
-        connection = await Connection.open(address.rotated(host_turns), purpose, in_usual_zone=applies)
+        connection = await Connection.open(address.rotated(host_turns), purpose, in_usual_zone=in_usual_zone)
         try:
             dialect = await detect(connection)
             [[role, database, oid, commits]] = await connection.query(

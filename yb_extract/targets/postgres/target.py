@@ -67,7 +67,7 @@ class DatabaseTarget:
         replicat, memory = self._replicat, self.memory
         memory.sessions += 1
         self._server = server = await TargetServer.reach(
-            replicat, host_turns=memory.sessions - 1, applies=True
+            replicat, host_turns=memory.sessions - 1, in_usual_zone=True
         )
         self._connection = connection = server.connection
         self._loop_guard = await LoopGuard.of(replicat, server)

@@ -4,6 +4,8 @@ Constraints, defaults, indexes and triggers may depend on the zone. They must gi
 application, so statements on users' tables run in its zone, and wrap each zoned value in a function of ours.
 """
 
+import re
+
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 
 _SETTINGS = "STABLE PARALLEL SAFE SET TimeZone = 'UTC' SET search_path = pg_catalog"
@@ -23,6 +25,11 @@ def is_zoned(type_name: str) -> bool:
 
 def printed_in_utc(value: str) -> str:
     return f"{SCHEMA}.print_in_utc({value})"
+
+
+def literals_in_utc(text: str) -> str:
+    """Put each date or time in some SQL into UTC, unless it has a zone."""
+    return re.sub(r"'(\d{4,}-\d\d-\d\d( [\d:.]+)?( BC)?)'", r"'\1 UTC'", text)
 
 
 def with_utc_offset(text: str, type_name: str) -> str:

@@ -28,6 +28,7 @@ class WorkerPool:
 
     def __init__(self, replicat: ReplicatGroup, server: TargetServer, host_turns: int) -> None:
         self._replicat, self._dialect, self._host_turns = replicat, server.dialect, host_turns
+        self._leaves_utc = server.connection.leaves_utc
         self._connections: list[Connection] = []
         self._monitors: dict[BackendMonitor, asyncio.Task[None]] = {}
         self._free: asyncio.Queue[Connection] = asyncio.Queue()
@@ -51,7 +52,9 @@ class WorkerPool:
     async def _connect(self, number: int) -> None:
         turns = self._host_turns + number * self._dialect.shares_locks_across_hosts
         try:
-            connection = (await TargetServer.reach(self._replicat, WORKER, turns, applies=True)).connection
+            connection = (
+                await TargetServer.reach(self._replicat, WORKER, turns, in_usual_zone=self._leaves_utc)
+            ).connection
         except YbxError as error:
             log.warning("APPLY_PARALLELISM goes on with one connection less: %s", error.message)
             return

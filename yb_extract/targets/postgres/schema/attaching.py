@@ -28,7 +28,8 @@ async def attach(server: TargetServer, table: TargetTable, parent: TargetTable, 
         if all(column.name != other.name for other in parent.columns):
             rule = f" GENERATED ALWAYS AS ({column.expression}) STORED" * column.is_generated
             statements.append(f"{parent.alter()} ADD {sql.name(column.name)} {column.type_name}{rule}")
-    return [*statements, f"ALTER TABLE {parent.sql_name} ATTACH PARTITION {table.sql_name} {bound}"]
+    partition = f"{table.sql_name} {parent.bound_clause(bound)}"
+    return [*statements, f"ALTER TABLE {parent.sql_name} ATTACH PARTITION {partition}"]
 
 
 async def _without_other_key(server: TargetServer, table: TargetTable, parent: TargetTable) -> list[str]:

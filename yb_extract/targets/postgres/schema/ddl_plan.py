@@ -104,6 +104,8 @@ class Adoption:
     conversion: Conversion
     value: str
     """The SQL for the value that the source's existing rows got in the column."""
+    stored: str
+    """That value as the target's column is given it."""
     differs: str
     """The SQL condition for the target's rows that have another value."""
 
@@ -168,9 +170,11 @@ def plan(copy: TableCopy, table: TargetTable) -> DdlPlan:
         elif is_new and copy.derivation.may_share:
             continue  # another source has added it, and its values are that one's
         elif is_new and (copy.state == TableState.LIVE or not (was_generated or there.is_generated)):
-            has, wanted = there.comparable(name), there.comparable(f"{value}::{there.plain_type}")
+            conversion = Conversion(column, there)
+            stored = f"{conversion.readable(value)}::{there.base_type}" if conversion.adds_offset else value
+            has, wanted = there.comparable(name), there.comparable(f"{stored}::{there.plain_type}")
             differs = f"{has}::text IS DISTINCT FROM {wanted}::text"
-            result.adoptions.append(Adoption(Conversion(column, there), value, differs))
+            result.adoptions.append(Adoption(conversion, value, stored, differs))
         elif needs_retype(binding, column, there):
             result.retypes.append(Retype(f"{table.alter(there)} ALTER {name}", name, there, column.type_name))
     return result

@@ -170,7 +170,7 @@ class SchemaEvolution:
                 "rename or empty the target's column, or add ALLOW REPLACEROWS",
             )
         await self._transaction.before_ddl(copy)
-        fill = f"UPDATE {table.only_name} SET {name} = {adoption.value} WHERE {adoption.differs}"
+        fill = f"UPDATE {table.only_name} SET {name} = {adoption.stored} WHERE {adoption.differs}"
         await run_in_steps(self._transaction, copy, table, lambda step: f"{fill} AND {step}")
 
     def _has_made(self, table: TargetTable, name: str) -> bool:

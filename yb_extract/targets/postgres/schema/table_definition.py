@@ -40,6 +40,7 @@ class TableDefinition:
     def partition(self, target: Name, parent: TargetTable, bound: str) -> str:
         has_key = any(index.is_primary for index in parent.unique_indexes)
         key = f" (PRIMARY KEY ({self.key}))" * bool(self.key and not has_key)
+        bound = parent.bound_clause(bound)
         return f"CREATE TABLE {sql.name(*target)} PARTITION OF {parent.sql_name}{key} {bound}"
 
 
