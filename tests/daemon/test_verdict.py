@@ -72,6 +72,8 @@ def test_a_replicat_is_not_green_without_a_table_that_its_extract_is_asked_for(p
         said = group.catch_up(expect=3).stderr
         assert "\nYBX-3005 public.named is not captured" in said
         assert said.count("\nYBX-") == 1
+    extract.configure("INITIALLOAD\nTABLE public.*;")
+    replicat.sync()
     source.sql("ALTER TABLE named ADD PRIMARY KEY (id)")
     replicat.sync()
     replicat.assert_equal("named")

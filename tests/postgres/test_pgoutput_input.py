@@ -94,7 +94,7 @@ def capture(messages, settings, dialect=DIALECTS[0]):
     loop, messages = Capture(states, relations, checks, dialect), iter(messages)
     while pause := loop.feed(messages):
         if isinstance(pause, NeedsCatalog):
-            relations.reconcile(pause.relation, None, is_trusted=True)
+            relations.reconcile(pause.relation, None, pause.xid, is_trusted=True)
             loop.accept(pause.relation.relation_id)
             messages = chain([pause.message], messages)
     return [

@@ -69,7 +69,7 @@ class Stream:
         pause = self.capture.feed(feed)
         while pause:
             if isinstance(pause, NeedsCatalog):
-                self.relations.reconcile(pause.relation, None, is_trusted=True)
+                self.relations.reconcile(pause.relation, None, pause.xid, is_trusted=True)
                 self.capture.accept(pause.relation.relation_id)
             self.recorder.buffer.seal_full()
             pause = self.capture.feed(chain([pause.message], feed))

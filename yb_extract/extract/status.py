@@ -65,6 +65,7 @@ def describe_session(status: Status, session: Session) -> None:
     was_captured.update(entry[0] for entry in session.recorder.state.choices.aliases.last_captured)
     announced = {table.name: table for table in session.flusher.written_state.departed.values()}
     was_captured.update(name for name, table in announced.items() if table.layout.columns)
+    missed = {name for name, table in announced.items() if table.cause is GapCause.INELIGIBLE}
     state, progress, loads = session.flusher.written_state, session.flusher.durable, session.loads
     if session.has_made_progress and status.position != str(Position(*session.flusher.durable_place, 0)):
         status.slot_read_at = time.time()
@@ -95,7 +96,7 @@ def describe_session(status: Status, session: Session) -> None:
             continue
         status.tables.append(absent := TableStatus(*entry.name, TableState.NOT_CAPTURED, str(obstacle)))
         absent.problem = session.eligibility.why_needed(entry)
-        if entry.name in was_captured or (entry.name in announced and not absent.problem):
+        if entry.name in was_captured or (entry.name in missed and not absent.problem):
             absent.problem = _WAS_CAPTURED
     for name in _missing_tables(session):
         status.tables.append(TableStatus(*name, TableState.NOT_CAPTURED, NO_SUCH_TABLE, problem=IS_NAMED))

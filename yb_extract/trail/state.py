@@ -369,7 +369,10 @@ class TrailState(Struct):
 
         A hash collision can give a false yes, but never a false no.
         """
-        return _short_hash(name) in self.forgotten and display_name(*name) not in self.departed
+        return self.has_evicted(name) and display_name(*name) not in self.departed
+
+    def has_evicted(self, name: Name) -> bool:
+        return _short_hash(name) in self.forgotten
 
     def copy(self) -> "TrailState":
         return replace(self, tables=dict(self.tables), departed=dict(self.departed))

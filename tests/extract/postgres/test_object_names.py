@@ -55,3 +55,24 @@ def test_other_objects_cost_no_load_unless_a_row_had_an_earlier_name(pg_extract,
     source.sql("ALTER TABLE other.brief RENAME TO lasting")
     pg_extract.catch_up()
     pg_extract.assert_equal("t")
+
+
+@pytest.mark.parametrize("statement", ["DROP TABLE other.named", "ALTER TABLE other.named RENAME TO x"])
+def test_a_key_that_is_deleted_under_its_new_name_leaves_no_row_behind(pg_replicat, statement):
+    pg_extract, postgres = pg_replicat.extract, pg_replicat.source
+    pg_replicat.target.sql("CREATE TABLE t (v text PRIMARY KEY)")
+    postgres.sql(OBJECTS, "CREATE TABLE t (v regclass PRIMARY KEY); INSERT INTO t VALUES ('other.named')")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    pg_extract.start()
+
+    def wait_for_a_reading(table):
+        postgres.sql(f"CREATE TABLE {table} (id int PRIMARY KEY)")
+        pg_extract.wait_until(lambda: pg_extract.table_status(table).get("state") == "live")
+
+    for table in "abc":  # the check then no longer goes back to the load
+        wait_for_a_reading(table)
+    postgres.sql(f"{statement}; DELETE FROM t")
+    wait_for_a_reading("d")
+    pg_extract.stop()
+    pg_replicat.sync()
+    pg_replicat.assert_equal("t")

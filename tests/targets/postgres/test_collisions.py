@@ -212,10 +212,12 @@ def test_a_vacated_key_in_another_spelling_is_no_collision(pg_replicat, lines, h
 def test_a_failed_row_keeps_no_earlier_session_in_memory(pg_replicat):
     replicat, source = pg_replicat, pg_replicat.source
     source.sql(*(f"CREATE TABLE t{n} (id int PRIMARY KEY); INSERT INTO t{n} VALUES (1)" for n in range(4)))
-    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    source.sql("CREATE PUBLICATION p FOR ALL TABLES")
+    replicat.extract.register("PUBLICATION p\nINITIALLOAD\nTABLE public.*;")
     replicat.sync()
-    for n in range(4):  # only the rewrite's late gap explains each insert
-        source.sql(f"ALTER TABLE t{n} ALTER id TYPE int USING id + 1", f"INSERT INTO t{n} VALUES (1)")
+    for n in range(4):  # only a late gap explains each insert
+        source.sql(f"ALTER TABLE t{n} SET UNLOGGED; DELETE FROM t{n}; ALTER TABLE t{n} SET LOGGED")
+        source.sql(f"INSERT INTO t{n} VALUES (1)")
     replicat.extract.catch_up()
     replicat.launch("--until-caught-up", program="tests.support.counting_sessions", env=FRESH).wait_for_exit(
         0

@@ -173,7 +173,7 @@ class CatalogPoller:
         if self.relations.is_name_taken(relation):
             async with self.connected() as connection:
                 await self.catalog.read(connection, also=self.recorder.state.tables)
-        self.relations.reconcile(relation, entry, is_trusted=is_trusted)
+        self.relations.reconcile(relation, entry, xid, is_trusted=is_trusted)
 
     async def _look_up(self, relation_id: int, xid: int) -> tuple[CatalogTable | None, bool]:
         """Return a table from the catalog, and whether that is certainly no older than transaction `xid`."""

@@ -28,7 +28,7 @@ from yb_extract.model.records import Change, Record, TableEvent
 from yb_extract.model.row_batch import as_records
 from yb_extract.postgres import sql
 from yb_extract.postgres.catalog import object_names, queries
-from yb_extract.postgres.catalog.tables import CatalogTable
+from yb_extract.postgres.catalog.tables import CatalogColumn, CatalogTable
 from yb_extract.postgres.chunks.transactions import read_writers
 from yb_extract.postgres.errors import ServerError
 from yb_extract.trail import format as fmt
@@ -86,7 +86,7 @@ class LabelChecker:
                 if writers >= (earlier := self._open[relation_id][1]):
                     return
                 writers &= earlier
-            doubt = await self._doubt(table, entry) or await self._search(table, entry)
+            doubt = await self._search(table, entry) or await self._doubt(table, entry)
         await self.barrier.between_transactions(partial(self._conclude, table, doubt, writers))
 
     def _conclude(self, checked: Table, doubt: str | None, writers: set[int]) -> None:
@@ -108,7 +108,7 @@ class LabelChecker:
         values: Values = defaultdict(set)
         is_taken = True
         blocks = _records_since(self.trail, table.unchecked_micros or 0, self.barrier.flusher.durable_place)
-        gathering = _gather(blocks, table, entry.labelled_attnums, values)
+        gathering = _gather(blocks, table, entry, values)
         with closing(blocks):
             while True:
                 try:
@@ -125,7 +125,10 @@ class LabelChecker:
                     return None if is_taken else _RENAMED
 
     async def _search(self, table: Table, entry: CatalogTable) -> str | None:
-        """Look for a row that names a changed object. That may be a scan, so it has its own connection."""
+        """Look for a row that names a changed object. That may be a scan, so it has its own connection.
+
+        A row that is gone by then has left its key in the trail, where `_doubt` looks next.
+        """
         ids = set(table.unchecked_ids) - {0}
         shown = {column.attnum for column in table.layout.columns if not column.mask}
         columns = [c for c in entry.columns if c.attnum in shown and c.attnum in entry.named_kinds]
@@ -134,8 +137,8 @@ class LabelChecker:
         with await self.poller.server.connect("names") as connection:
             await connection.set({"statement_timeout": _SEARCH_TIMEOUT})
             for column in columns:
-                is_array = (column.plain_type or column.type_name).endswith("[]")
-                query = object_names.naming_row_query(entry.name, column.name, ids, is_array=is_array)
+                is_named = _is_named(sql.name(column.name), column, ids)
+                query = f"SELECT 1 FROM ONLY {sql.name(*entry.name)} WHERE {is_named} LIMIT 1"
                 try:
                     if await connection.query(query):
                         return _NAMES_CHANGED
@@ -147,6 +150,7 @@ class LabelChecker:
         """Whether the server accepts these values, and none may have meant something else before."""
         # Arrays and composite values quote a label, so quotes are ignored.
         text = "\0".join(value for found in values.values() for value in found).translate(_UNQUOTED)
+        changed = set(table.unchecked_ids) - {0}
         ambiguous = queries.ambiguous_texts(self.poller.server.dialect, table.unchecked_ids)
         try:
             async with self.poller.connected() as connection:
@@ -155,15 +159,20 @@ class LabelChecker:
                     return False
                 for column in entry.columns:
                     if found := values.get(column.attnum):
-                        texts = sql.literals(found)
-                        await connection.query(
-                            f"SELECT count(v::bpchar::{column.type_name}) FROM unnest({texts}) AS v"
-                        )
+                        value, rows = f"v::bpchar::{column.type_name}", f"unnest({sql.literals(found)}) AS v"
+                        await connection.query(f"SELECT count({value}) FROM {rows}")
+                        naming = f"SELECT 1 FROM {rows} WHERE {_is_named(value, column, changed)} LIMIT 1"
+                        if changed and column.attnum in entry.named_kinds and await connection.query(naming):
+                            return False
         except ServerError as error:
             if error.retry == Retry.ALWAYS:
                 raise
             return False
         return True
+
+
+def _is_named(value: str, column: CatalogColumn, ids: Collection[int]) -> str:
+    return object_names.names_one_of(value, column.plain_type or column.type_name, ids)
 
 
 def _occurs(label: str, text: str) -> bool:
@@ -183,7 +192,7 @@ async def _next_in_thread(gathering: Iterator[BlockFinding]) -> BlockFinding | N
 
 
 def _gather(
-    blocks: Iterator[list[Record]], table: Table, attnums: Collection[int], values: Values
+    blocks: Iterator[list[Record]], table: Table, entry: CatalogTable, values: Values
 ) -> Iterator[BlockFinding]:
     """Add each block's values to `values`, and yield what the block means for the earlier ones."""
     for records in blocks:
@@ -201,8 +210,12 @@ def _gather(
             else:
                 row = {c.column: c.old_rows for c in record.layout.changes if record.op == "layout"}
             for column in record.layout.columns:
-                if column.attnum in attnums and (value := row.get(column.name)) is not None:
-                    values[column.attnum or 0].add(value)
+                images = [row] * (column.attnum in entry.labelled_attnums)
+                if column.attnum in entry.named_kinds and isinstance(record, Change):
+                    images.append(record.before or {})
+                for image in images:
+                    if (value := image.get(column.name)) is not None:
+                        values[column.attnum or 0].add(value)
         yield finding
 
 

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _TYPES_READ_STEP_MICROS = 300_000_000
 _GONE = GapCause.GONE, "it was dropped or renamed while it was not captured"
+_UNASKED = NOT_SELECTED[0], "it cannot be captured, and is no longer asked for by name"
 _DROPPED = GapCause.DROPPED, "it was dropped"
 
 
@@ -176,6 +177,10 @@ class ReadingReconciler:
             return None
         if departed.awaits_drop and self._tracker.is_dropped(departed):
             return _DROPPED
+        if namesake and not (
+            departed.layout.columns or self._is_counted_on(namesake)
+        ):  # it was never captured
+            return _UNASKED if departed.cause is GapCause.INELIGIBLE else None
         if departed.cause is not GapCause.INELIGIBLE:
             obstacle = self._eligibility.obstacle(namesake) if namesake else None
             return (GapCause.INELIGIBLE, obstacle.reason) if obstacle else None
@@ -221,15 +226,14 @@ class ReadingReconciler:
         """Start capturing a new table. If it cannot be captured, tell readers that may count on it."""
         if not (obstacle := self._eligibility.obstacle(entry)):
             self._admit(self.introduce(entry), entry, JOINED)
-        elif self._recorder.state.may_have_forgotten(entry.name) or self._is_missed(entry):
+        elif self._is_counted_on(entry) and entry.display_name not in self._recorder.state.departed:
             layout = Layout(*entry.name, 1, (), (), entry.replica_identity)
             table = Table(0, layout, 0, Fingerprint(), entry.lineage[1:], TableState.NOT_CAPTURED)
             self._states.retire(table, GapCause.INELIGIBLE, obstacle.reason)
 
-    def _is_missed(self, entry: CatalogTable) -> bool:
-        """Whether the Extract is not green without this table, and readers have yet to hear of it."""
-        is_known = entry.display_name in self._recorder.state.departed
-        return not is_known and bool(self._eligibility.why_needed(entry))
+    def _is_counted_on(self, entry: CatalogTable) -> bool:
+        """Whether readers may have an old copy of a table, or the Extract is not green without it."""
+        return self._recorder.state.has_evicted(entry.name) or bool(self._eligibility.why_needed(entry))
 
     def _apply_to_known(
         self, known: Table, entry: CatalogTable, new_facts: dict[str, str], *, has_same_rows: bool

@@ -59,8 +59,8 @@ class RelationCache:
         known, name = self._states.tables.get(wire.relation_id), (wire.schema, wire.table)
         return not (known and known.name == name) and self._states.named(name) is not None
 
-    def reconcile(self, wire: Relation, ahead: CatalogTable | None, *, is_trusted: bool) -> None:
-        """Update a table to the layout of a Relation message, which is that of the rows after it."""
+    def reconcile(self, wire: Relation, ahead: CatalogTable | None, xid: int, *, is_trusted: bool) -> None:
+        """Update a table to the layout of a Relation message, which is that of `xid`'s rows after it."""
         known = self._states.tables.get(wire.relation_id)
         lineage = ((wire.schema, wire.table), *(ahead.lineage[1:] if ahead else ()))
         sent = projection.as_sent(known) if known else None
@@ -78,9 +78,9 @@ class RelationCache:
             self._writer.leave(known, *NOT_SELECTED)
         elif known and is_renamed:
             self._take_streamed_name(known.relation_id, (lineage[0], *known.partition_of))
-            self._reconcile_known(self._states.tables[known.relation_id], found, ahead)
+            self._reconcile_known(self._states.tables[known.relation_id], found, ahead, xid)
         elif known:
-            self._reconcile_known(known, found, ahead)
+            self._reconcile_known(known, found, ahead, xid)
         elif self._selection.wants(lineage):
             self._reconcile_new(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]), ahead)
         self._writer.store_aliases()
@@ -115,7 +115,7 @@ class RelationCache:
             self._take_streamed_name(table.relation_id, table.lineage)
             self._states.await_publication(self._writer.add(table), JOINED, is_joining=True)
 
-    def _reconcile_known(self, known: Table, source: Layout, ahead: CatalogTable | None) -> None:
+    def _reconcile_known(self, known: Table, source: Layout, ahead: CatalogTable | None, xid: int) -> None:
         """Write the layout of a captured table's next rows, with a gap if it casts doubt on the old ones."""
         lineage = ((source.schema, source.table), *(ahead.lineage[1:] if ahead else known.partition_of))
         if ahead:
@@ -146,7 +146,7 @@ class RelationCache:
         table = projection.projected(
             replace(known, last_attnum=last_attnum), source, layout, has_lists=bool(lists)
         )
-        foreseen = self._foreseen_doubt(known, layout, ahead) if ahead else None
+        foreseen = self._foreseen_doubt(known, layout, ahead, xid) if ahead else None
         self._writer.update(
             table, projection.doubt(known, table) or layouts.layout_doubt(known, layout) or foreseen
         )
@@ -202,15 +202,15 @@ class RelationCache:
     def lists_of(self, table: Table) -> projection.ColumnLists:
         return self._projections.lists(table.lineage) or projection.NO_LISTS
 
-    def _foreseen_doubt(self, known: Table, layout: Layout, ahead: CatalogTable) -> str | None:
+    def _foreseen_doubt(self, known: Table, layout: Layout, ahead: CatalogTable, xid: int) -> str | None:
         """Return the reason for a gap that the next reading would find, to write it before the rows."""
         found = self._eligibility.obstacle(ahead)
         if found and found.loses_changes:
             return found.reason
-        is_altered = known.fingerprint.value_versions not in ("", ahead.fingerprint.value_versions)
+        is_altered = layouts.is_altered_by(xid, known.fingerprint, ahead.fingerprint)
         is_as_it_was = layout.number == known.layout.number and not is_altered
-        may_be_a_truncate_ahead = self._dialect.streams_truncate and is_as_it_was
-        if layouts.may_be_rewritten(known.fingerprint, ahead) and not may_be_a_truncate_ahead:
+        may_lie_ahead = self._dialect.streams_truncate and is_as_it_was
+        if layouts.may_be_rewritten(known.fingerprint, ahead) and not may_lie_ahead:
             return layouts.REWRITTEN
         return projection.key_doubt(known, layout, ahead)
 

@@ -5,7 +5,6 @@ Such a value changes when its object is renamed or dropped, although no row is w
 
 from collections.abc import Collection, Iterable, Mapping
 
-from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.catalog.queries import FIRST_USER_OID
 from yb_extract.postgres.catalog.type_parts import with_type_parts
@@ -50,7 +49,7 @@ def names_query(kinds: Iterable[str]) -> str:
         for kind in sorted(kinds)
     )
     return f"""SELECT coalesce(json_object_agg(id, left(md5(name), 12) ORDER BY id), '{{}}')
-               FROM ({objects}) AS objects(id, name) WHERE name !~ '^pg_(temp|toast)[_.]'"""
+               FROM ({objects}) AS objects(id, name) WHERE name !~ '^pg_(toast_)?temp[_.]'"""
 
 
 def changed_ids(before: Mapping[str, str], after: Mapping[str, str], kinds: Collection[str]) -> set[int]:
@@ -68,8 +67,7 @@ def with_names_of(facts: Mapping[str, str], newer: Mapping[str, str]) -> dict[st
     return kept | {fact: text for fact, text in newer.items() if fact.startswith(tuple(_CATALOGS))}
 
 
-def naming_row_query(table: Name, column: str, ids: Iterable[int], *, is_array: bool) -> str:
-    """Query a row whose column names one of these objects. It fails for a type that is no OID."""
-    value, oids = sql.name(column), sql.oids(ids)
-    condition = f"{value}::oid[] && {oids}" if is_array else f"{value}::oid = ANY({oids})"
-    return f"SELECT 1 FROM ONLY {sql.name(*table)} WHERE {condition} LIMIT 1"
+def names_one_of(value: str, type_name: str, ids: Iterable[int]) -> str:
+    """Build the condition that a value names one of these objects. It fails for a type that is no OID."""
+    oids = sql.oids(ids)
+    return f"{value}::oid[] && {oids}" if type_name.endswith("[]") else f"{value}::oid = ANY({oids})"
