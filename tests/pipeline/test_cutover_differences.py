@@ -118,3 +118,15 @@ def test_checks_that_the_target_lacks_or_adds_unseen_are_refused(pg_replicat, ch
     pg_replicat.extract.register(LOADED)
     pg_replicat.target.sql(change)
     assert cause in said(cut_over(pg_replicat, expect=3))
+
+
+def test_an_array_a_time_or_a_float_that_would_round_the_application_s_values_refuses(pg_replicat):
+    replicat, table = pg_replicat, "CREATE TABLE t (id int PRIMARY KEY, a {}[], b {}, c {}, wide {})"
+    replicat.source.sql(table.format("numeric(9, 4)", "timestamptz", "float8", "time(3)"))
+    replicat.target.sql(table.format("numeric(9, 2)", "timestamptz(0)", "real", "time"))
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    refusals = str(cut_over(replicat, expect=3)["errors"])
+    assert [name for name in ("a", "b", "c", "wide") if f"column {name} " in refusals] == ["a", "b", "c"], (
+        refusals
+    )

@@ -17,8 +17,8 @@ from yb_extract.pipeline.compare.results import Problem
 from yb_extract.postgres import sql
 from yb_extract.postgres.errors import ServerError
 from yb_extract.targets.postgres import catalog
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import TargetServer
+from yb_extract.targets.postgres.target_table import TargetTable
 
 _NOT_PERMITTED = "42501"
 

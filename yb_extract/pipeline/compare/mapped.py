@@ -25,10 +25,10 @@ from yb_extract.pipeline.compare.results import AGAIN, ALTERED, Key, Problem, Ta
 from yb_extract.pipeline.compare.scratch import ConvertedLines, Scratch, StoredLines
 from yb_extract.pipeline.compare.sessions import SessionPool
 from yb_extract.postgres import numerics, sql
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.mapped_tables import MappedTable
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 
 
 class Database(NamedTuple):

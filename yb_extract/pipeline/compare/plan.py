@@ -15,10 +15,10 @@ from yb_extract.pipeline.compare.results import Key, Problem
 from yb_extract.postgres import numerics, sql
 from yb_extract.postgres.catalog.char_types import CharType
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.mapped_tables import MappedTable
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.trail.state import Table
 
 _FLOATS = ("real", "double precision")

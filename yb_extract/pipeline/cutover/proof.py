@@ -29,11 +29,11 @@ from yb_extract.pipeline.cutover.barrier import read_position
 from yb_extract.pipeline.cutover.steps import counted
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.source_server import SourceServer
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import REPLICATS, CheckpointStore
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.cutover_state import Proof, ProvenTable
 from yb_extract.targets.postgres.mapped_tables import MappedTable, read_mapped_tables
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.write_watch import WriteWatch
 from yb_extract.trail import Position, TableEvent, TrailReader
 from yb_extract.trail.file import newest_header

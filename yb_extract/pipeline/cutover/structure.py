@@ -36,7 +36,8 @@ _MOST_SHOWN = 20
 _UNNOTICED = (Kind.COMMENT, Kind.STATISTICS, Kind.DEFAULT_PRIVILEGES)
 _FOR_A_DBA = (Kind.EXTENSION, Kind.OTHER)
 """The kinds that we may be unable to create, while the DBA of a PostgreSQL server always can."""
-_INTEGERS = {"smallint": 2, "integer": 4, "bigint": 8}
+_WIDTHS = (("smallint", "integer", "bigint"), ("real", "double precision"))
+_DECIMALS = re.compile(r"\((\d)\)")
 _LIMITED = re.compile(r"(character varying|character|text|numeric|bit varying)(?:\((\d+)(?:,(\d+))?\))?")
 
 
@@ -269,8 +270,13 @@ class _Judge:
 
 def _is_narrower(ours: str, theirs: str) -> bool:
     """Tell whether the type `ours` is one like `theirs` that holds less. Any other type is a DBA's choice."""
-    if ours in _INTEGERS and theirs in _INTEGERS:
-        return _INTEGERS[ours] < _INTEGERS[theirs]
+    ours, theirs = ours.removesuffix("[]"), theirs.removesuffix("[]")
+    for widths in _WIDTHS:
+        if ours in widths and theirs in widths:
+            return widths.index(ours) < widths.index(theirs)
+    if ours.startswith(("time", "interval")) and _DECIMALS.sub("", ours) == _DECIMALS.sub("", theirs):
+        has, had = (int(match[1]) if (match := _DECIMALS.search(name)) else 6 for name in (ours, theirs))
+        return has < had
     one, other = _LIMITED.fullmatch(ours), _LIMITED.fullmatch(theirs)
     if not (one and other and one[2]):
         return False
