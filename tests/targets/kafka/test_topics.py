@@ -12,6 +12,7 @@ from tests.support.values import create_awkward_values, insert_awkward_values
 from tests.targets.kafka.consumer import table_from
 from yb_extract.errors import Code
 from yb_extract.model.causes import GapCause
+from yb_extract.model.layout import ColumnChange
 from yb_extract.trail.state import TableState, TableUpdate
 
 pytestmark = pytest.mark.xdist_group("kafka")
@@ -334,3 +335,20 @@ def test_a_keyword_without_effect_is_named(trail, replicat_of):
         replicat = replicat_of(trail).configure("HANDLECOLLISIONS")
     for said in (replicat.run("check").stdout, replicat.catch_up().stderr):
         assert "YBX-1005 HANDLECOLLISIONS has no effect" in said
+
+
+def test_a_key_that_is_renamed_during_a_load_leaves_partial_rows_stale(trail, replicat_of):
+    loading = replace(trails.table(1, "t"), state=TableState.LOADING)
+    layout = trails.table(1, "t", number=2, columns=("number", "v")).layout
+    layout = replace(layout, key=("number",), changes=(ColumnChange("rename", "number", "id"),))
+    with trails.writing_empty_tables(trail) as scribe:
+        scribe.buffer.update(TableUpdate("load_begin", loading, 0))
+        scribe.insert(1)
+        scribe.describe(replace(loading, layout=layout))
+        scribe.buffer.update(
+            TableUpdate("load_end", replace(loading, layout=layout, state=TableState.LIVE), 0)
+        )
+        scribe.insert(2)
+    assert (
+        "the key of public.t changed" in replicat_of(trail).configure("PARTIALROWS").catch_up(expect=3).stderr
+    )

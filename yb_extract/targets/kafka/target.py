@@ -172,7 +172,8 @@ class KafkaSession:
                 self._publish(destination, replace(event, op="layout"))
                 self._publish(destination, replace(event, op="load_end"))
             return
-        if had_rows and changes_key(layout, destination.key_columns):
+        is_in_a_load = event.op == "layout" and self.states[name].state == TableState.LOADING
+        if (had_rows or is_in_a_load) and changes_key(layout, destination.key_columns):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
             self.states.mark_stale(name, why)
         if self._has_whole_rows and event.op == "layout" and (destination.key_columns or layout.key):
