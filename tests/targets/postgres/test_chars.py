@@ -16,7 +16,7 @@ from yb_extract.postgres.address import Address
 from yb_extract.postgres.catalog.char_types import read_char_types
 from yb_extract.postgres.connection import Connection
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import TargetColumn
+from yb_extract.targets.postgres.target_table import TargetColumn
 from yb_extract.trail import Column
 
 pytestmark = pytest.mark.postgres_15

@@ -12,7 +12,7 @@ from yb_extract.formats.messages import TableFormat
 from yb_extract.formats.plain import plain_document
 from yb_extract.formats.typed import typed
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import TargetColumn
+from yb_extract.targets.postgres.target_table import TargetColumn
 from yb_extract.trail import Column
 
 # The source's type, the target's, a value that fits, and one that the target would change.

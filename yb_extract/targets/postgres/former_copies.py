@@ -19,10 +19,10 @@ from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.replicat.target import StoredPosition
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import FORMER_COPIES, CheckpointStore
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
 from yb_extract.trail.state import TableState

@@ -7,12 +7,12 @@ from yb_extract.mapping.map_rules import Route
 from yb_extract.replicat.derived_tables import at_trail_end
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.targets.postgres import catalog
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import CheckpointStore
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.heirs import find_heirs
 from yb_extract.targets.postgres.schema import column_binding
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail.state import Table
 
 

@@ -11,12 +11,12 @@ from yb_extract.model.names import Name
 from yb_extract.model.refusals import INCOMPLETE, Discards, Refusal
 from yb_extract.postgres import sql
 from yb_extract.replicat.table_condition import TableCondition, stale
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding, rebind
 from yb_extract.targets.postgres.columns.provenance import Provenance
 from yb_extract.targets.postgres.columns.state import ColumnState
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
 from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE, UnmergedLoad
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
 

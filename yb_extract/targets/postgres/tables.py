@@ -29,6 +29,7 @@ from yb_extract.targets.postgres.schema.creation import TableCreation, UpcomingT
 from yb_extract.targets.postgres.schema.differences import shared_target
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
@@ -93,7 +94,7 @@ class TargetTables:
     def copies_at(self, target: Name) -> list[TableCopy]:
         return list(self._by_target[target])
 
-    def owner_of(self, table: catalog.TargetTable) -> TableCopy | None:
+    def owner_of(self, table: TargetTable) -> TableCopy | None:
         """Return the copy that has written this very table."""
         return next((copy for copy in self._by_target[table.name] if copy.table_oid == table.oid), None)
 
@@ -299,7 +300,7 @@ class TargetTables:
             column_binding.settle(copy, await self.claim_table(copy, copy.target), {})
             copy.owes_ddl = True
 
-    async def claim_table(self, copy: TableCopy, target: Name) -> catalog.TargetTable:
+    async def claim_table(self, copy: TableCopy, target: Name) -> TargetTable:
         """Find or create the copy's target table. Raise if another captured table is written to it."""
         for other in self._by_target[target]:
             if other is not copy and other.table_oid and not other.derivation.is_apart_from(copy.derivation):

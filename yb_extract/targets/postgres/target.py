@@ -16,7 +16,6 @@ from yb_extract.replicat.target import CommitPolicy, StoredPosition
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.applier import Applier
 from yb_extract.targets.postgres.backend_monitor import BackendMonitor
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import EXCEPTIONS, RECEIPTS, CheckpointStore, DatabaseMemory
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.cutover_state import CutoverStore
@@ -31,6 +30,7 @@ from yb_extract.targets.postgres.reports import TableReports
 from yb_extract.targets.postgres.schema import deferred_ddl
 from yb_extract.targets.postgres.structure.follower import StructureFollower
 from yb_extract.targets.postgres.tables import TargetTables
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TABLE_CHANGED, TargetTransaction
 from yb_extract.targets.postgres.workers import WorkerPool
 from yb_extract.targets.postgres.write_watch import WriteWatch

@@ -20,9 +20,9 @@ from yb_extract.replicat.target import StoredPosition
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.applier import Applier
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.workers import WorkerPool
 from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.file import newest_header

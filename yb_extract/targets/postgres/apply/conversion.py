@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from yb_extract.postgres import sql
-from yb_extract.targets.postgres.catalog import TargetColumn
+from yb_extract.targets.postgres.target_table import TargetColumn
 from yb_extract.targets.postgres.time_zone import is_zoned, with_utc_offset
 from yb_extract.trail import Column
 

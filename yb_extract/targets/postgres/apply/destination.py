@@ -9,9 +9,9 @@ from yb_extract.mapping.map_rules import Route
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.trail import Layout
 
 # Every release prints these alike. PostgreSQL 11 prints a float, for one, with more digits than 12 does.

@@ -15,7 +15,7 @@ from yb_extract.postgres.errors import ServerError
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.targets.postgres.apply.conversion import refused_attnum
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
-from yb_extract.targets.postgres.catalog import TargetTable
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail import Change
 
 _DUPLICATE, _NO_DATA, _NULL_NOT_ALLOWED = "23505", "02000", "22004"

@@ -8,7 +8,7 @@ from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.conversion import refusal
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
 from yb_extract.targets.postgres.apply.values import images, overlay, unnest
-from yb_extract.targets.postgres.catalog import TargetTable
+from yb_extract.targets.postgres.target_table import TargetTable
 
 
 def value_checks(destination: Destination, batches: Sequence[RowBatch]) -> Iterator[bytes]:

@@ -15,7 +15,6 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.retyping import run_in_steps
 from yb_extract.targets.postgres.connection import Unalterable
 from yb_extract.targets.postgres.load import checksum_checks
@@ -23,6 +22,7 @@ from yb_extract.targets.postgres.load.reloads import MergeHeld, Reloads, deletio
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy, scope_condition
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from yb_extract.model.structure import CONSTRAINTS, INDEXED, ROUTINES, Kind, SchemaObject, Structure
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.state import SetAside
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 
 VIEWS = frozenset({Kind.VIEW, Kind.MATERIALIZED_VIEW})
 BLOCKING = VIEWS | ROUTINES | {Kind.RULE, Kind.TRIGGER, Kind.POLICY, Kind.GENERATED}

@@ -13,13 +13,13 @@ from yb_extract.model.structure import Kind, SchemaObject
 from yb_extract.model.structure_text import is_same_sql
 from yb_extract.postgres import sql
 from yb_extract.postgres.structure.statements import create
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns import dependents
 from yb_extract.targets.postgres.columns.obstacles import Obstacles, generated_definition
 from yb_extract.targets.postgres.columns.state import GeneratedBinding
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.schema.ddl_plan import name_aside
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 log = logging.getLogger(__name__)

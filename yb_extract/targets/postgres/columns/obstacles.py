@@ -27,12 +27,12 @@ from yb_extract.postgres.structure.clauses import address
 from yb_extract.postgres.structure.reader import read_structure
 from yb_extract.postgres.structure.statements import create, drop, run_statement
 from yb_extract.replicat.later_structure import NeedsLaterStructure
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.columns import dependents, recreation
 from yb_extract.targets.postgres.columns.source_objects import SourceObjects
 from yb_extract.targets.postgres.columns.state import SetAside
 from yb_extract.targets.postgres.connection import Unalterable, is_lasting_refusal, refusal_of
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

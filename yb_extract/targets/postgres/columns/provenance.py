@@ -13,7 +13,7 @@ from yb_extract.model.mask import Mask, exposure
 from yb_extract.model.names import Name
 from yb_extract.model.position import Position
 from yb_extract.model.records import TableEvent
-from yb_extract.targets.postgres.catalog import TargetTable
+from yb_extract.targets.postgres.target_table import TargetTable
 
 _EXCLUDED = -1
 """An `exposure` below any mask's."""

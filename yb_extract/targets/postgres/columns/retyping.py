@@ -12,13 +12,13 @@ from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.conversion import Conversion
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns import dependents
 from yb_extract.targets.postgres.columns.obstacles import Obstacles
 from yb_extract.targets.postgres.connection import Unalterable, run_ddl
 from yb_extract.targets.postgres.load import checksum_checks, paging, staging
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 log = logging.getLogger(__name__)

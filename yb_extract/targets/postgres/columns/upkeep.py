@@ -11,7 +11,6 @@ from yb_extract.model.structure import INDEXED, Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import differs
 from yb_extract.postgres import sql
 from yb_extract.postgres.structure.clauses import column_type
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns import dependents, recreation
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.columns.generated import GeneratedColumns
@@ -20,6 +19,7 @@ from yb_extract.targets.postgres.columns.retyping import Retyping
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

@@ -19,11 +19,12 @@ from yb_extract.postgres.catalog.type_parts import with_type_parts
 from yb_extract.postgres.errors import ServerError
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetTable, retyped
+from yb_extract.targets.postgres.catalog import retyped
 from yb_extract.targets.postgres.load import paging
 from yb_extract.targets.postgres.load.summing import KeySum, columns_of, key_sum, sum_table
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 _INTEGERS = {"smallint", "integer", "bigint"}

@@ -12,9 +12,9 @@ from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.replicat.later_structure import NeedsLaterStructure
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import INDEXES, CheckpointStore
 from yb_extract.targets.postgres.connection import Unalterable, run_ddl
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.workers import WorkerPool
 
 log = logging.getLogger(__name__)

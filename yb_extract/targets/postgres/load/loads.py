@@ -12,7 +12,6 @@ from yb_extract.postgres.errors import ServerError, is_about_a_row
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.table_condition import LIVE, stale
-from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.conversion import refused_attnum
 from yb_extract.targets.postgres.apply.destination import Destination, fields_of
 from yb_extract.targets.postgres.apply.failures import changed_value
@@ -25,6 +24,7 @@ from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
 from yb_extract.targets.postgres.schema import ddl_plan
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
@@ -219,16 +219,14 @@ class Loads:
             fix = "see `yb-extract schema diff NAME`, and fix the target"
             return error if isinstance(error, RowProblem) else YbxError(Code.ROW_REFUSED, message, fix)
 
-    def _retry_relatives(self, table: catalog.TargetTable) -> None:
+    def _retry_relatives(self, table: TargetTable) -> None:
         """Retry the postponed merges of relatives, which may have waited for this merge's type change."""
         for copy, _ in self._transaction.members(table) if table.has_relatives else ():
             if copy.is_load_staged and copy.owes_ddl:
                 self._memory.tried_merges.pop(copy.source, None)
                 self.retries.add(copy.source)
 
-    async def _check_computed_columns(
-        self, copy: TableCopy, table: catalog.TargetTable, route: Route
-    ) -> None:
+    async def _check_computed_columns(self, copy: TableCopy, table: TargetTable, route: Route) -> None:
         """Check the columns that the target generates, since a merge neither compares nor writes them."""
         fields, cells = fields_of(copy, table, route), staged_rows.cells_of(copy.staged_columns, "cells")
         texts = {field: f"convert_from({cells[name]}, 'UTF8')" for name, field in fields.items()}

@@ -11,7 +11,6 @@ from typing import Literal
 from yb_extract.postgres import sql
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load.staged_rows import (
     EXPANDED,
@@ -25,6 +24,7 @@ from yb_extract.targets.postgres.load.staged_rows import (
 )
 from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 
 DifferenceKind = Literal["remove", "thin", "change", "add"]
 """What a merge does about a difference. `thin` removes some of several equal rows."""

@@ -7,9 +7,9 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.chunks import queries
 from yb_extract.postgres.chunks.queries import HASH_CODES, MOST_HASH_KEYS, ChunkQueries, KeyColumn
 from yb_extract.postgres.connection import Connection
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.load.merge_progress import PageBookmark
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail.state import Key
 
 STEP_ROWS = 10_000

@@ -13,13 +13,13 @@ from yb_extract.postgres import sql
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.retyping import WouldLoseValues
 from yb_extract.targets.postgres.load import checksum_checks, merge, paging
 from yb_extract.targets.postgres.load.merge import Merge
 from yb_extract.targets.postgres.schema import ddl_plan
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail import Position
 from yb_extract.trail.state import TableState

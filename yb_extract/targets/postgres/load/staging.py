@@ -15,7 +15,6 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError, is_about_a_row
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load import paging
 from yb_extract.targets.postgres.load.merge_sql import within
@@ -29,6 +28,7 @@ from yb_extract.targets.postgres.load.staged_rows import (
 )
 from yb_extract.targets.postgres.load.unmerged import UnmergedLoad
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 log = logging.getLogger(__name__)

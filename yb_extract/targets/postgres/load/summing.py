@@ -12,8 +12,8 @@ from yb_extract.targets.postgres.apply.row_checksum import (
     sum_by_server,
     sum_of_keys,
 )
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.load import paging
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 _COPY_BYTES = 1 << 20

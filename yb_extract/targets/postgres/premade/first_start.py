@@ -26,7 +26,6 @@ from yb_extract.replicat.table_condition import stale
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.applier import Applier
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.premade.fit import Fit, History
 from yb_extract.targets.postgres.premade.start_point import StartPoint
@@ -34,6 +33,7 @@ from yb_extract.targets.postgres.schema import column_binding
 from yb_extract.targets.postgres.schema.creation import MOST_TABLES_AT_ONCE
 from yb_extract.targets.postgres.structure.links import LinkStore
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail import Position, TrailReader
 from yb_extract.trail.state import TableState
 

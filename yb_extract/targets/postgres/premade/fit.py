@@ -16,9 +16,9 @@ from yb_extract.model.names import Name
 from yb_extract.model.records import StructureEvent, TableEvent
 from yb_extract.model.structure import TYPES, Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import differs, moved
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.schema.source_tree import has_columns_of
 from yb_extract.targets.postgres.structure.wanted import is_unique, target_names
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.trail import Position
 from yb_extract.trail.state import TableState
 

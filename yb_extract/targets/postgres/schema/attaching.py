@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import TargetServer
+from yb_extract.targets.postgres.target_table import TargetTable
 
 
 def detach(table: TargetTable, parent: Name) -> str:

@@ -9,10 +9,10 @@ from yb_extract.mapping.map_rules import TableMap
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.checkpoint import EXCEPTIONS
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 
 LACKS_CHANGES = "changes that were discarded or skipped"
 

@@ -15,11 +15,11 @@ from yb_extract.replicat.later_blocks import find_block
 from yb_extract.replicat.prefetch import PrefetchedBlock
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.connection import is_lasting_refusal, run_ddl
 from yb_extract.targets.postgres.schema import attempts, column_binding, ddl_plan, table_definition
 from yb_extract.targets.postgres.schema.table_definition import TableDefinition
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.file import newest_header
 

@@ -11,10 +11,11 @@ from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.postgres.catalog.queries import FIRST_USER_OID
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import LONGEST_NAME_BYTES, TargetColumn, TargetTable
+from yb_extract.targets.postgres.catalog import LONGEST_NAME_BYTES
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.schema.column_binding import bound_columns, needs_retype, type_of
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.trail import Column, Layout
 from yb_extract.trail.state import TableState
 

@@ -10,7 +10,6 @@ from yb_extract.model.names import Name
 from yb_extract.model.structure import Kind
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.destination import key_names
-from yb_extract.targets.postgres.catalog import TargetColumn, TargetTable
 from yb_extract.targets.postgres.columns.clearing import Clearing
 from yb_extract.targets.postgres.connection import Unalterable
 from yb_extract.targets.postgres.load import staging
@@ -18,6 +17,7 @@ from yb_extract.targets.postgres.schema import ddl_plan
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

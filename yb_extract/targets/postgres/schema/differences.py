@@ -12,11 +12,11 @@ from yb_extract.model.layout import TRAIL_MONEY_DECIMALS, display_name
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.conversion import Conversion
-from yb_extract.targets.postgres.catalog import TargetTable, UniqueIndex
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.schema.column_binding import bound_columns, lost_columns, type_of
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable, UniqueIndex
 
 _ROUNDING = ", so a value that it would change is refused, or rounded under ALLOW ROUNDING"
 

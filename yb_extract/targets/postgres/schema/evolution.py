@@ -9,7 +9,6 @@ from yb_extract.model.structure import Kind
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.destination import TargetField
 from yb_extract.targets.postgres.apply.failures import changed_value
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.columns.generated import GeneratedColumns
 from yb_extract.targets.postgres.columns.obstacles import Obstacles
@@ -21,6 +20,7 @@ from yb_extract.targets.postgres.schema import column_binding, ddl_plan
 from yb_extract.targets.postgres.schema.ddl_plan import Addition, Adoption
 from yb_extract.targets.postgres.schema.differences import obstacle
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

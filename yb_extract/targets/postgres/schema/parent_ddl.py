@@ -9,11 +9,11 @@ from yb_extract.model.structure import Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import as_written, is_same_sql
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres import catalog
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.renames import TableRenames, is_waiting
 from yb_extract.targets.postgres.schema import attempts, table_definition
 from yb_extract.targets.postgres.schema.parents import Columns, ParentTable, ParentTables
 from yb_extract.targets.postgres.tables import TargetTables
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

@@ -5,9 +5,9 @@ have kept it, as a child does that has it as its own too.
 """
 
 from yb_extract.model.structure import Structure
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 
 Member = tuple[TableCopy, TargetTable]
 

@@ -10,8 +10,8 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.structure.clauses import column_type
 from yb_extract.postgres.structure.portability import sharded
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.schema.column_binding import type_of
+from yb_extract.targets.postgres.target_table import TargetTable
 
 
 @dataclass

@@ -13,7 +13,6 @@ from yb_extract.model.row_batch import last_position
 from yb_extract.model.structure import Kind, Structure
 from yb_extract.model.structure_text import is_same_sql
 from yb_extract.replicat.prefetch import PrefetchedBlock
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.renames import TableRenames
 from yb_extract.targets.postgres.schema import attaching, attempts, shared_columns
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
@@ -22,6 +21,7 @@ from yb_extract.targets.postgres.schema.parents import ParentTable, ParentTables
 from yb_extract.targets.postgres.schema.source_tree import SourceTree, has_columns_of, is_same_bound
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
+from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 

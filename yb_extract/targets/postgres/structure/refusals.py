@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from yb_extract.model.structure import INDEXED, Kind, Structure
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.structure.links import Link, Links
+from yb_extract.targets.postgres.target_table import TargetTable
 
 _KINDS = {
     "23514": {Kind.CHECK, Kind.DOMAIN_CHECK},

@@ -15,9 +15,9 @@ from yb_extract.model.names import TABLE_NAME, Name, identifier
 from yb_extract.model.structure import TYPES, Kind, SchemaObject, Structure
 from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
-from yb_extract.targets.postgres.catalog import TargetTable
 from yb_extract.targets.postgres.structure.links import Links
 from yb_extract.targets.postgres.table_state import TableCopy
+from yb_extract.targets.postgres.target_table import TargetTable
 
 _MODIFIERS = re.compile(r"(\([\w, ]*\))?(\[\])?\Z")
 
