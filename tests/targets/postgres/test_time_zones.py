@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.replicat import LOADED
+from yb_extract.targets.postgres.time_zone import bound_in_utc
 
 EVENING = "'2024-02-03 20:00+00'"  # in Tokyo it is the 4th
 
@@ -88,9 +89,10 @@ def test_so_is_a_partition_s_bound_and_the_value_of_old_rows(pg_replicat):
     assert target.value(f"SELECT count(*) FROM t JOIN u USING (at) WHERE at = {EVENING}") == 1
 
 
-def test_kept_rows_wait_for_a_cast_whose_zone_only_the_source_knew(pg_replicat):
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo"])
+def test_kept_rows_wait_for_a_cast_whose_zone_only_the_source_knew(pg_replicat, zone):
     replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
-    in_tokyo(replicat)
+    target.sql(f"ALTER DATABASE {target.value('SELECT current_database()')} SET timezone = '{zone}'")
     source.sql("CREATE TABLE t (id int, at timestamp, PRIMARY KEY (id, at))")
     source.sql("INSERT INTO t SELECT n, '2024-02-03 20:00' FROM generate_series(1, 2) n")
     replicat.extract.register(LOADED)
@@ -101,3 +103,22 @@ def test_kept_rows_wait_for_a_cast_whose_zone_only_the_source_knew(pg_replicat):
     target.sql(retype)
     replicat.sync()
     assert target.sql(f"SELECT id, at = {EVENING} FROM t ORDER BY id") == [(1, True), (2, True)]
+
+
+def test_a_plain_copy_follows_a_key_that_gets_a_zone(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    in_tokyo(replicat)
+    source.sql(
+        "CREATE TABLE t (at timestamp PRIMARY KEY); INSERT INTO t VALUES ('2024-02-03'), ('2024-02-04')"
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql("ALTER TABLE t ALTER at TYPE timestamptz", "DELETE FROM t WHERE at = '2024-02-03'")
+    replicat.sync()
+    replicat.run("compare")
+
+
+def test_only_the_bounds_of_zoned_columns_get_a_zone():
+    bound = "FOR VALUES FROM ('2024-02-01', MINVALUE, 1) TO ('a, (b', '2024-02-02 10:00:00{}', 2)"
+    assert bound_in_utc(bound.format(""), [False, True, False]) == bound.format(" UTC")
+    assert bound_in_utc(bound.format("+00"), [False, True, False]) == bound.format("+00")

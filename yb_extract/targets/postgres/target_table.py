@@ -1,6 +1,5 @@
 """Describes a table of the target, its columns and its unique indexes. catalog.py reads them."""
 
-import re
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -143,11 +142,9 @@ class TargetTable(Struct, frozen=True):
 
     def bound_clause(self, bound: str) -> str:
         """Return a source's partition bound as this parent must be given it, to route rows alike."""
-        words = re.findall(r"\w+", self.partition_key)
-        is_zoned = any(
-            c.prints_local_time and set(re.findall(r"\w+", c.name)) <= {*words} for c in self.columns
-        )
-        return time_zone.literals_in_utc(bound) if is_zoned else bound
+        zoned = {name for c in self.columns if c.prints_local_time for name in (c.name, sql.name(c.name))}
+        keys = self.partition_key.partition("(")[2][:-1].split(", ")
+        return time_zone.bound_in_utc(bound, [key in zoned for key in keys])
 
     def insert_into(self, names: Iterable[str]) -> str:
         return f"INSERT INTO {self.sql_name} ({', '.join(names)}) OVERRIDING SYSTEM VALUE"

@@ -5,9 +5,12 @@ application, so statements on users' tables run in its zone, and wrap each zoned
 """
 
 import re
+from itertools import cycle
 
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 
+_BOUND_VALUE = re.compile(r"(?:(?<=\()|(?<=, ))(?:'(?:[^']|'')*'|[^,)]+)")
+_LOCAL_TIME = re.compile(r"'\d{4,}-\d\d-\d\d( [\d:.]+)?( BC)?'")
 _SETTINGS = "STABLE PARALLEL SAFE SET TimeZone = 'UTC' SET search_path = pg_catalog"
 FUNCTIONS = {
     f"{SCHEMA}.print_in_utc": f"(anyelement) RETURNS text LANGUAGE plpgsql {_SETTINGS}"
@@ -27,9 +30,14 @@ def printed_in_utc(value: str) -> str:
     return f"{SCHEMA}.print_in_utc({value})"
 
 
-def literals_in_utc(text: str) -> str:
-    """Put each date or time in some SQL into UTC, unless it has a zone."""
-    return re.sub(r"'(\d{4,}-\d\d-\d\d( [\d:.]+)?( BC)?)'", r"'\1 UTC'", text)
+def bound_in_utc(bound: str, are_zoned: list[bool]) -> str:
+    """Put a partition bound's times into UTC, for those columns of the partition key that are zoned."""
+    columns = cycle(are_zoned)
+
+    def in_utc(value: re.Match[str]) -> str:
+        return f"{value[0][:-1]} UTC'" if next(columns) and _LOCAL_TIME.fullmatch(value[0]) else value[0]
+
+    return _BOUND_VALUE.sub(in_utc, bound)
 
 
 def with_utc_offset(text: str, type_name: str) -> str:

@@ -142,8 +142,8 @@ class Retyping:
         old = Column(was.name, was.type_oid, -1, was.plain_type)
         conversion = Conversion(old, await catalog.retyped(self._connection, was, source))
         changes = conversion.changes(f"{retype.name}::text")
-        if self._connection.leaves_utc and was.is_zoned != conversion.target.is_zoned:
-            changes = f"{retype.name}::text IS NOT NULL"  # the source may have cast it in another time zone
+        if was.is_zoned != conversion.target.is_zoned:
+            changes = f"{retype.name}::text IS NOT NULL"  # the source may have cast it in any time zone
         elif not conversion.may_change_values:
             return
         for member in [table, *await catalog.relatives_with_rows(self._server, table, [was], ())]:

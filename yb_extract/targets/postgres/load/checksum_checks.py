@@ -25,6 +25,7 @@ from yb_extract.targets.postgres.load.summing import KeySum, columns_of, key_sum
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.target_table import TargetTable
+from yb_extract.targets.postgres.time_zone import printed_in_utc
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
 _INTEGERS = {"smallint", "integer", "bigint"}
@@ -140,7 +141,7 @@ async def before_retyping(transaction: TargetTransaction, table: TargetTable, re
         own, values = transaction.applier.own_rows[copy.source], columns_of(member)
         outcomes = ["NULL::text"]
         if await _can_compute(transaction, member, cast := f"t.{sql.name(names[0])}{retype.casts}"):
-            outcomes.append(cast)
+            outcomes += [cast, printed_in_utc(cast)] if transaction.connection.leaves_utc else [cast]
             if await _may_ignore_zeros(transaction, retype):
                 outcomes.append(numerics.trimmed_sql(cast))
         sums = [key_sum(own, values | {attnum: outcome}) for outcome in outcomes]
