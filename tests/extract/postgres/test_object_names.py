@@ -76,3 +76,15 @@ def test_a_key_that_is_deleted_under_its_new_name_leaves_no_row_behind(pg_replic
     pg_extract.stop()
     pg_replicat.sync()
     pg_replicat.assert_equal("t")
+
+
+def test_a_filter_follows_a_name_in_a_column_that_is_left_out(pg_extract, postgres):
+    postgres.sql(
+        OBJECTS, "CREATE TABLE t (id int PRIMARY KEY, v regclass); ALTER TABLE t REPLICA IDENTITY FULL"
+    )
+    postgres.sql("INSERT INTO t VALUES (1, 'other.named'), (2, 'other.unnamed')")
+    pg_extract.register("INITIALLOAD\nTABLE public.t, COLS (id), FILTER (@STRCAT(v, '') = 'other.named');")
+    pg_extract.catch_up()
+    postgres.sql("ALTER TABLE other.named RENAME TO x; ALTER TABLE other.unnamed RENAME TO named")
+    pg_extract.catch_up()
+    assert pg_extract.copies()["public", "t"].rows() == [{"id": "2"}]

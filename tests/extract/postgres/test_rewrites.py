@@ -163,11 +163,12 @@ def test_a_key_that_was_gone_under_a_brief_identity_full_is_a_gap(postgres, pg_e
     pg_extract.assert_equal("t")
 
 
-def test_a_rewrite_to_the_same_type_gets_its_gap_before_the_next_row(postgres, pg_extract):
+@pytest.mark.parametrize("around", ["BEGIN; {}", "BEGIN; SAVEPOINT s; {}; RELEASE s"])
+def test_a_rewrite_to_the_same_type_gets_its_gap_before_the_next_row(postgres, pg_extract, around):
     postgres.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 2)")
     pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
     postgres.sql(
-        "UPDATE t SET n = 3", "ALTER TABLE t ALTER n TYPE int USING n * 100", "DELETE FROM t WHERE id = 1"
+        "UPDATE t SET n = 3", around.format(REWRITE.format(t="t")), "DELETE FROM t WHERE id = 1; COMMIT"
     )
     pg_extract.catch_up()
     ops = [record.op for record in pg_extract.records("update", "gap", "delete")]

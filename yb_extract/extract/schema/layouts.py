@@ -134,11 +134,10 @@ def may_be_rewritten(was: Fingerprint, entry: CatalogTable) -> bool:
     return was.storage not in (None, entry.fingerprint.storage) and not _has_witness(was, entry.fingerprint)
 
 
-def is_altered_by(xid: int, was: Fingerprint, now: Fingerprint) -> bool:
-    """Whether transaction `xid`, or an older one, has altered a column in a way that VACUUM FULL does not."""
+def has_older_writer(xid: int, was: Fingerprint, now: Fingerprint) -> bool:
+    """Whether transaction `xid`, or one that began before it, has altered a column between two readings."""
     writers = set(now.column_writers).difference(was.column_writers)
-    is_older = any((xid - int(writer)) % 2**32 < 2**31 for writer in writers)
-    return is_older and was.value_versions not in ("", now.value_versions)
+    return any((xid - int(writer)) % 2**32 < 2**31 for writer in writers)
 
 
 def _has_witness(was: Fingerprint, now: Fingerprint) -> bool:

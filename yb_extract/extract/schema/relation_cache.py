@@ -41,6 +41,8 @@ class RelationCache:
         self._projections = eligibility.projections
         self._tracker = eligibility.tracker
         self._muted: set[int] = set()
+        self._described: set[int] = set()
+        """The relations that the stream has described in this session. It does so again after DDL."""
         self._lists: dict[int, projection.ColumnLists | None] = {}
         """The lists by which a relation was reconciled, until `row_rule` takes them."""
         self.is_filter: dict[int, bool] = {}
@@ -84,6 +86,7 @@ class RelationCache:
         elif self._selection.wants(lineage):
             self._reconcile_new(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]), ahead)
         self._writer.store_aliases()
+        self._described.add(wire.relation_id)
         table_now = self._states.tables.get(wire.relation_id)
         if table_now and wire.replica_identity == "n" and not self._dialect.refuses_updates_without_identity:
             reason = "this slot has it under replica identity NOTHING, which sends no usable updates"
@@ -207,7 +210,9 @@ class RelationCache:
         found = self._eligibility.obstacle(ahead)
         if found and found.loses_changes:
             return found.reason
-        is_altered = layouts.is_altered_by(xid, known.fingerprint, ahead.fingerprint)
+        was, now = known.fingerprint, ahead.fingerprint
+        may_be_past = known.relation_id in self._described or layouts.has_older_writer(xid, was, now)
+        is_altered = may_be_past and was.value_versions not in ("", now.value_versions)
         is_as_it_was = layout.number == known.layout.number and not is_altered
         may_lie_ahead = self._dialect.streams_truncate and is_as_it_was
         if layouts.may_be_rewritten(known.fingerprint, ahead) and not may_lie_ahead:
