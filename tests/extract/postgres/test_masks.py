@@ -178,3 +178,15 @@ def test_the_backlog_of_a_hash_that_is_removed_with_its_key_arrives_hashed(pg_ex
     assert [len(record.after["email"]) for record in pg_extract.records("insert")] == [32, 32]
     assert len(pg_extract.records("delete")) == 1
     pg_extract.assert_equal("t")
+
+
+@pytest.mark.parametrize("option", ["COLSEXCEPT (s)", "MASK (s = NULL)"])
+def test_a_column_that_replaces_a_hidden_one_is_hidden_under_its_first_name(pg_extract, postgres, option):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, s text); INSERT INTO t VALUES (1, 'hunter')")
+    pg_extract.register(f"INITIALLOAD\nTABLE public.t, {option};").catch_up()
+    postgres.sql(
+        "ALTER TABLE t ADD n text; UPDATE t SET n = s; ALTER TABLE t DROP s; ALTER TABLE t RENAME n TO s"
+    )
+    pg_extract.catch_up()
+    assert [record.after.get("n") for record in pg_extract.records("update")] == [None]
+    assert not is_on_disk("hunter", pg_extract.home)

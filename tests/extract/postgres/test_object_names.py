@@ -88,3 +88,18 @@ def test_a_filter_follows_a_name_in_a_column_that_is_left_out(pg_extract, postgr
     postgres.sql("ALTER TABLE other.named RENAME TO x; ALTER TABLE other.unnamed RENAME TO named")
     pg_extract.catch_up()
     assert pg_extract.copies()["public", "t"].rows() == [{"id": "2"}]
+
+
+def test_a_filter_follows_a_label_that_is_made_used_and_renamed_and_needs_no_load_for_text(
+    pg_extract, postgres
+):
+    postgres.sql("CREATE TYPE st AS ENUM ('new'); CREATE TABLE t (id int PRIMARY KEY, s st, v varchar(5))")
+    postgres.sql("ALTER TABLE t REPLICA IDENTITY FULL")
+    pg_extract.register("TABLE public.t, WHERE (s = 'done' AND v = 'EU');").catch_up()
+    postgres.sql("ALTER TABLE t ALTER v TYPE text")
+    pg_extract.catch_up()
+    assert not pg_extract.records("gap")
+    postgres.sql("ALTER TYPE st ADD VALUE 'dnoe'", "INSERT INTO t VALUES (1, 'dnoe', 'EU')")
+    postgres.sql("ALTER TYPE st RENAME VALUE 'dnoe' TO 'done'")
+    pg_extract.catch_up()
+    pg_extract.assert_equal("t")

@@ -166,6 +166,18 @@ class Projections:
         if is_current and not any(lists.lets_through(c.name) for c in source.columns if c.attnum in hidden):
             self._note(noted, {(listed, ABSENT) for listed in lists.lacking(source)})
 
+    def foresee(self, source: Layout, later: Layout, lineage: Sequence[Name]) -> None:
+        """Hide already each column that has a hidden name in the later layout, having replaced another."""
+        if lists := self.lists(lineage):
+            hiding = folded(lists.names(*(name for rule in lists.all_rules for name in rule.hidden_columns)))
+            names = {c.attnum: c.name for c in later.columns if c.name.casefold() in hiding}
+            renames = {
+                c.name: names[c.attnum] for c in source.columns if names.get(c.attnum, c.name) != c.name
+            }
+            self.follow_columns(
+                lineage, {old: new for old, new in renames.items() if lists.lets_through(old)}, ()
+            )
+
     def note_generated(self, source: Layout, lineage: Sequence[Name]) -> None:
         """Record the columns that are generated from hidden ones.
 

@@ -131,8 +131,7 @@ class LabelChecker:
         """
         ids = set(table.unchecked_ids) - {0}
         shown = {column.attnum for column in table.layout.columns if not column.mask}
-        counting = entry.named_kinds.keys() if table.layout.row_filter else entry.named_kinds.keys() & shown
-        columns = [column for column in entry.columns if column.attnum in counting]
+        columns = [c for c in entry.columns if c.attnum in shown and c.attnum in entry.named_kinds]
         if not (ids and columns):
             return None
         with await self.poller.server.connect("names") as connection:

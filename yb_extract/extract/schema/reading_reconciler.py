@@ -267,6 +267,8 @@ class ReadingReconciler:
             since = known.unchecked_micros or self._types_read_micros or self._stored_types_read_micros()
             table = replace(table, unchecked_micros=since, unchecked_ids=(*known.unchecked_ids, *sorted(ids)))
         doubt = projection.doubt(known, table) or layouts.layout_doubt(known, layout)
+        if ids and lists and lists.row_filter and lists.row_filter.attnums(found) & entry.labelled_attnums:
+            doubt = doubt or "its filter may have seen a label or an object under an earlier name"
         if known.last_attnum:  # otherwise this is its first catalog reading
             doubt = doubt or layouts.catalog_doubt(known, layout, entry, self._dialect, type_facts)
         table = self._writer.update(table, doubt or projection.key_doubt(known, layout, entry))

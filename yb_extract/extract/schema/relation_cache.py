@@ -124,6 +124,8 @@ class RelationCache:
         if ahead:
             self._projections.learn(known, layouts.catalog_layout(ahead), ahead.lineage, is_current=True)
         self._projections.learn(known, source, lineage, is_current=ahead is None)
+        if ahead:
+            self._projections.foresee(source, layouts.catalog_layout(ahead), lineage)
         self._writer.store_aliases()
         lists = self._projections.lists((*lineage, *(ahead.lineage if ahead else ())))
         if (lists or known.source) and not column_matching.is_numbered(source):

@@ -12,6 +12,7 @@ from yb_extract.model.layout import Column, Layout, display_name
 from yb_extract.postgres import sql
 from yb_extract.postgres.dialects import Dialect
 
+_TEXT, _VARCHAR = 25, 1043
 _IN_A_MAP = "filter in the Replicat's MAP"
 
 
@@ -35,9 +36,16 @@ class RowFilter:
         listed = sorted(self.rules.columns)
         return {name: [c for c in source.columns if c.name in self.names(name)] for name in listed}
 
+    def attnums(self, source: Layout) -> set[int | None]:
+        """Return the numbers of the columns that it may read."""
+        return {column.attnum for found in self._candidates(source).values() for column in found}
+
     def digest(self, source: Layout) -> str:
         """Return a text that changes when other rows may pass: with the clauses, or the columns they mean."""
-        meant = [[(c.attnum, c.type_oid) for c in found] for found in self._candidates(source).values()]
+        meant = [
+            [(c.attnum, _TEXT if c.type_oid == _VARCHAR else c.type_oid) for c in found]
+            for found in self._candidates(source).values()
+        ]
         meant += [[(attnum, 0) for attnum in key_attnums(source)]] * self.rules.may_hash_key
         return sha256(f"{self.rules} {meant}".encode()).hexdigest()[:16]
 
