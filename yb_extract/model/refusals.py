@@ -45,11 +45,16 @@ class Discards(Struct, frozen=True):
     """How many of the `rows` wait in the exceptions table."""
     last: Position | None = field(name="last", default=None)
     """The latest one's position. It tells a comparison's proof from one that a later discard has outdated."""
+    doubt: str = field(name="doubt", default="")
+    """Why it may have wrong values which no load corrects, although no change was left out."""
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.doubt)
 
     def plus(self, rows: int, refusal: Refusal, last: Position) -> "Discards":
         waiting = rows if refusal.kept_in == "exceptions table" else 0
-        return Discards(self.rows + rows, self.exceptions + waiting, last)
+        return Discards(self.rows + rows, self.exceptions + waiting, last, self.doubt)
 
     def after_retry(self) -> "Discards":
         """Return the count after one row of the exceptions table has been applied."""
-        return Discards(self.rows - 1, self.exceptions - 1, self.last)
+        return Discards(self.rows - 1, self.exceptions - 1, self.last, self.doubt)

@@ -195,7 +195,8 @@ def reported_problems(facts: SourceFacts, texts: dict[Name, str]) -> dict[Name, 
         texts = texts | {
             name: table.problem
             for table in status.tables
-            if table.problem and not table.problem.startswith(copy_problems.LACKS_CHANGES)  # may be outdated
+            if table.problem
+            and not table.problem.startswith(copy_problems.SETTLED_BY_COMPARE)  # may be outdated
             for name, route in facts.routes_of((table.schema, table.table)).items()
             if table.identity[2] == (display_name(*route.target) if route.is_derived else None)
         }

@@ -55,7 +55,7 @@ class Verdicts:
         return [
             Proof(name, copy.discards)
             for name, result in self._results.items()
-            if (copy := copies.get(name)) and copy.discards.rows and copy.mirrors_source
+            if (copy := copies.get(name)) and copy.discards and copy.mirrors_source
             if result.is_equal and result.source_rows is not None
             if not (result.rows_in_flight or result.columns_left_out)
         ]
@@ -68,7 +68,7 @@ class Verdicts:
             family = {name, *copy.parents} if copy else {name}
             if any(self.is_chosen(source_of(one)) for one in family) and unequal.isdisjoint(family):
                 self[name].problems.append(problem)
-                self[name].needs_reload = bool(copy and (copy.discards.rows or copy.uncleared))
+                self[name].needs_reload = bool(copy and (copy.discards or copy.uncleared))
 
     def final(self) -> list[TableResult]:
         if not self._results:

@@ -191,9 +191,10 @@ def _is_same_source(copy: TableCopy, former: TableCopy) -> bool:
 def _inherit_table(copy: TableCopy, former: TableCopy, table: TargetTable) -> None:
     """Take over which values the table has, and which changes it lacks."""
     is_kept = former.provenance.table_oid == table.oid and not copy.mirrors_source
-    if former.discards.rows and (copy.has_foreign_rows or is_kept):
+    if former.discards and (copy.has_foreign_rows or is_kept):
         rows = copy.discards.rows + former.discards.rows
-        copy.discards = replace(copy.discards, rows=rows, last=copy.discards.last or former.discards.last)
+        last, doubt = copy.discards.last or former.discards.last, copy.discards.doubt or former.discards.doubt
+        copy.discards = replace(copy.discards, rows=rows, last=last, doubt=doubt)
     former.provenance.catch_up_with(copy.provenance)
     former.provenance.move_to(table)
     copy.provenance.inherit(former.provenance)

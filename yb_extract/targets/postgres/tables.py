@@ -27,7 +27,7 @@ from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
 from yb_extract.targets.postgres.schema import column_binding
 from yb_extract.targets.postgres.schema.creation import TableCreation, UpcomingTable
 from yb_extract.targets.postgres.schema.differences import shared_target
-from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
+from yb_extract.targets.postgres.schema.evolution import RefusedOldRows, SchemaEvolution
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
@@ -77,12 +77,12 @@ class TargetTables:
             self._transaction.changed.add(copy.source)
             self.unsettled.add(copy.source)
 
-    async def forget_discards(self, copy: TableCopy) -> None:
+    async def forget_discards(self, copy: TableCopy, *, keeps_doubt: bool = False) -> None:
         """Note that the changes which the copy lacks no longer matter, so that `retry` never applies them."""
         if copy.discards.exceptions:
             await self._applier.begin()
             await ExceptionStore(self._connection, self._transaction.store).supersede(copy.source)
-        self.note_discards(copy, Discards())
+        self.note_discards(copy, Discards(doubt=copy.discards.doubt if keeps_doubt else ""))
 
     def note(self, copy: TableCopy) -> None:
         """Note that a copy has changed, so that it is stored and its destination is worked out again."""
@@ -368,7 +368,16 @@ class TargetTables:
         if copy.may_lack_rows and copy.is_written:
             await self.require_filled(copy, self.route(copy).target)
         if name not in self.destinations and (copy.is_written or (copy.staging and copy.stages_before_load)):
-            destination = self.destinations[name] = await self._prepare(copy, self.route(copy))
+            try:
+                destination = self.destinations[name] = await self._prepare(copy, self.route(copy))
+            except RefusedOldRows:
+                structures = self._transaction.structures
+                if structures.newest is structures.reached or copy.state != TableState.LIVE:
+                    raise
+                self.mark_stale(
+                    copy, "its new column needs a change of a type that the trail shows only later"
+                )
+                return None
             destination.takes_plain_loads = name in self.fresh_loads and copy.state == TableState.LOADING
             self.fresh_loads.discard(name)
         return self.destinations.get(name)

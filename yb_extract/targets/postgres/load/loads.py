@@ -62,8 +62,8 @@ class Loads:
         await self._applier.begin()
         table = self._evolution.tables[target]
         # A load tries each discarded row again, unless the source no longer has it and the copy should.
-        if copy.discards.rows and (copy.mirrors_source or await self.reloads.has_permit(copy)):
-            await self._tables.forget_discards(copy)
+        if copy.discards and (copy.mirrors_source or await self.reloads.has_permit(copy)):
+            await self._tables.forget_discards(copy, keeps_doubt=copy.mirrors_source)
         if copy.derivation.is_history:  # it records the load, and replaces nothing
             copy.state = TableState.LOADING
             self._tables.fresh_loads.add(copy.source)

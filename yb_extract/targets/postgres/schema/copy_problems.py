@@ -15,12 +15,20 @@ from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.target_table import TargetTable
 
 LACKS_CHANGES = "changes that were discarded or skipped"
+_IN_DOUBT = "its values are in doubt"
+SETTLED_BY_COMPARE = (LACKS_CHANGES, _IN_DOUBT)
+"""The beginnings of the problems that end when `compare` finds the table equal."""
 
 
 def problem(copy: TableCopy, table: TargetTable | None, routes: TableMap) -> str:
     """Describe the copy's first such problem and its fix, for `info`. Return "" if there is none."""
     if copy.discards.rows and copy.is_written:
         return f"{LACKS_CHANGES}: {copy.discards.rows:,}; {_fix_for_discards(copy)}"
+    if copy.discards.doubt and copy.is_written:
+        fix = "run `yb-extract compare`, and update at the source the inputs of the rows that differ"
+        if not copy.mirrors_source:
+            fix = "check the rows that it got at that time, and then run `yb-extract compare --repair`"
+        return f"{_IN_DOUBT}, since {copy.discards.doubt}; {fix}"
     if copy.unmerged:
         return copy.unmerged[0].problem
     if table is None:

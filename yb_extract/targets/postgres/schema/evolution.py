@@ -7,6 +7,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.model.layout import display_name
 from yb_extract.model.structure import Kind
 from yb_extract.postgres import sql
+from yb_extract.replicat.later_structure import NeedsLaterStructure
 from yb_extract.targets.postgres.apply.destination import TargetField
 from yb_extract.targets.postgres.apply.failures import changed_value
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
@@ -25,6 +26,10 @@ from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
+
+
+class RefusedOldRows(NeedsLaterStructure):
+    """A new column's type refuses the value of the old rows, as it may refuse a row that is ahead of it."""
 
 
 class SchemaEvolution:
@@ -134,7 +139,11 @@ class SchemaEvolution:
                 copy.bindings.append(ColumnBinding(column.name))
             next(binding for binding in copy.bindings if binding.name == column.name).awaits_domain = True
             refusal = await self.obstacles.attempt(copy, addition.statement(column.plain_type), subject)
-        if refusal:
+        if refusal and refusal.is_about_a_row and addition.old_rows is not None:
+            if copy.state == TableState.LIVE or not copy.mirrors_source:
+                raise RefusedOldRows(refusal)
+            await self._add(copy, table, replace(addition, old_rows=None))  # the load brings the value
+        elif refusal:
             raise refusal
 
     async def reread(self, table: TargetTable) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Code, YbxError
+from yb_extract.model.derived import source_of
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import StructureEvent
@@ -22,6 +23,7 @@ from yb_extract.postgres import sql
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import NeedsLaterStructure, structure_at
 from yb_extract.targets.postgres.premade.start_point import StartPoint
+from yb_extract.targets.postgres.structure import doubts
 from yb_extract.targets.postgres.structure.reconciler import Reconciler, as_error
 from yb_extract.targets.postgres.structure.refusals import blamed_links
 from yb_extract.targets.postgres.structure.steps import TargetFacts
@@ -115,6 +117,7 @@ class StructureFollower:
         """Follow a structure that the Replicat has reached. The rows before it are committed first."""
         await self._transaction.commit()
         earlier, self._structures.reached = self._structures.reached, event.structure
+        self._note_doubts(earlier, event)
         until = self._followed_until
         if until is None or until < event.position:
             await self._advance(event)
@@ -123,6 +126,15 @@ class StructureFollower:
             self._structures.newest = event.structure
         if _has_changed(earlier, event.structure):
             await self._loosen()
+
+    def _note_doubts(self, earlier: Structure, event: StructureEvent) -> None:
+        recomputed = dict(doubts.recomputed_tables(earlier, event.structure))
+        relabelled = dict(doubts.relabelled_tables(earlier, event.structure))
+        for copy in self._transaction.copies.values() if recomputed or relabelled else ():
+            why = recomputed.get(copy.source) if copy.layout.generated else None
+            why = why or (None if copy.mirrors_source else relabelled.get(source_of(copy.source)))
+            if why and copy.table_oid:
+                self._tables.note_discards(copy, replace(copy.discards, doubt=why, last=event.position))
 
     async def _advance(self, event: StructureEvent) -> None:
         previous, reconciler = self._wanted, self._reconciler

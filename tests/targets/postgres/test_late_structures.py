@@ -1,0 +1,70 @@
+"""Rows and layouts written under a change of a type or a function that the trail shows only later."""
+
+import pytest
+
+from tests.support.replicat import LOADED
+
+TABLE = "CREATE TYPE st AS ENUM ('new', 'old'); CREATE TABLE t (id int PRIMARY KEY, s st)"
+TIMES = "CREATE OR REPLACE FUNCTION f(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT $1 * {}'"
+ADD_LABEL, ADD_COLUMN = "ALTER TYPE st ADD VALUE 'done'", "ALTER TABLE t ADD z st DEFAULT 'done'"
+ROW = "INSERT INTO t VALUES (5, 'new')"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [ADD_LABEL, ADD_COLUMN, ROW],
+        ["ALTER TYPE st RENAME VALUE 'old' TO 'done'", ADD_COLUMN, ROW],
+        [ADD_LABEL, ADD_COLUMN, ROW, "ALTER TYPE st RENAME VALUE 'done' TO 'over'"],
+        ["ALTER TYPE pair ADD ATTRIBUTE b int", "ALTER TABLE t ADD z pair DEFAULT '(1,2)'", ROW],
+        ["ALTER DOMAIN small DROP CONSTRAINT c", "ALTER TABLE t ADD z small DEFAULT 50", ROW],
+    ],
+    ids=["label", "renamed before", "renamed after", "attribute", "domain"],
+)
+def test_a_new_column_s_default_may_need_a_change_of_its_type(pg_replicat, steps):
+    pg_replicat.source.sql(
+        f"{TABLE}; INSERT INTO t VALUES (1, 'new'), (2, 'old')",
+        "CREATE TYPE pair AS (a int); CREATE DOMAIN small AS int CONSTRAINT c CHECK (VALUE < 10)",
+        "CREATE TABLE other (id int PRIMARY KEY, p pair, d small)",
+    )
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    pg_replicat.source.sql(*steps)
+    pg_replicat.sync()
+    pg_replicat.assert_equal("t")
+
+
+@pytest.mark.newer_target
+def test_a_table_whose_generating_function_is_replaced_is_in_doubt_until_it_compares_equal(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        TIMES.format(2), "CREATE TABLE t (id int PRIMARY KEY, n int, g int GENERATED ALWAYS AS (f(n)) STORED)"
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(TIMES.format(3), "INSERT INTO t VALUES (1, 1)")
+    assert "which generates a column, was replaced" in replicat.sync(expect=3).output
+    replicat.run("compare", expect=1)
+    replicat.extract.run("reload", "public.t")
+    replicat.sync(expect=3)
+
+    source.sql("UPDATE t SET n = n")
+    replicat.sync(expect=3)
+    replicat.run("compare")
+    source.sql("ALTER FUNCTION f RENAME TO triple")
+    replicat.sync()
+    replicat.assert_equal("t")
+
+
+@pytest.mark.parametrize("option", ["INSERTALLRECORDS", "SOFTDELETE (gone)"])
+def test_kept_rows_are_in_doubt_when_a_label_takes_another_s_name(pg_replicat, option):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(TABLE)
+    replicat.extract.register(LOADED)
+    replicat.configure(maps=f"MAP public.t, TARGET public.t, {option};").sync()
+    source.sql("ALTER TYPE st RENAME VALUE 'old' TO 'legacy'", "ALTER TYPE st ADD VALUE 'old'")
+    source.sql("INSERT INTO t VALUES (5, 'old')", "DELETE FROM t")
+    assert "took another's name" in replicat.sync(expect=3).output
+    replicat.run("compare", "--repair", expect=1)
+    replicat.sync()
+    replicat.run("compare")
