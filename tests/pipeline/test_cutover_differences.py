@@ -96,10 +96,12 @@ def test_a_view_is_refreshed_in_the_databases_time_zone_and_after_a_concurrent_r
         "CREATE TABLE t (at timestamptz PRIMARY KEY); CREATE MATERIALIZED VIEW m AS SELECT at::date FROM t",
         "CREATE UNIQUE INDEX ON m (at)",
     )
-    target.sql(f"ALTER DATABASE {target.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    source.sql(f"ALTER DATABASE {source.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
     source.sql("INSERT INTO t VALUES ('2026-03-01 20:00Z')", "REFRESH MATERIALIZED VIEW m")
     source.sql("INSERT INTO t VALUES ('2026-04-01Z')")
     replicat.extract.register(LOADED)
+    [refusal] = cut_over(replicat, "--prepare", expect=3)["errors"]
+    target.sql(refusal["fix"].partition("; or add --accept timezone")[0])
     cut_over(replicat, "--prepare")
     source.sql("DELETE FROM t WHERE at = '2026-04-01Z'", "REFRESH MATERIALIZED VIEW CONCURRENTLY m")
     cut_over(replicat)
@@ -130,3 +132,18 @@ def test_an_array_a_time_or_a_float_that_would_round_the_application_s_values_re
     assert [name for name in ("a", "b", "c", "wide") if f"column {name} " in refusals] == ["a", "b", "c"], (
         refusals
     )
+
+
+def test_a_view_that_reads_another_through_a_function_is_filled_after_it(pg_replicat):
+    pg_replicat.on_both(
+        "CREATE TABLE t (id int PRIMARY KEY); SET check_function_bodies = off",
+        "CREATE FUNCTION c() RETURNS bigint STABLE LANGUAGE sql AS 'SELECT count(*) FROM public.z'",
+        "CREATE VIEW z AS TABLE t; CREATE MATERIALIZED VIEW a AS SELECT c()",
+        "DROP VIEW z; CREATE MATERIALIZED VIEW z AS TABLE t",
+    )
+    pg_replicat.source.sql(
+        "INSERT INTO t VALUES (1); REFRESH MATERIALIZED VIEW z; REFRESH MATERIALIZED VIEW a"
+    )
+    pg_replicat.extract.register(LOADED)
+    cut_over(pg_replicat)
+    assert pg_replicat.target.value("TABLE a") == 1

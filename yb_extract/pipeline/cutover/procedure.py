@@ -182,6 +182,7 @@ class Cutover:
             tables = counted(len(self._tables), "table")
             problems = [*schema.view_problems(views, self.target.role, accepted), *sequences.problems]
             problems += await schema.large_object_problems(self.source.control, accepted)
+            problems += await schema.setting_problems(self.source.control, self.target, accepted)
             problems += await schema.disabled_check_problems(facts, *connections)
             problems += schema.partial_copy_problems(facts, accepted)
             problems += verdict.problems or sequences.unpaired

@@ -15,6 +15,7 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.errors import ServerError
+from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.trail.state import Table
 
 _NOT_POPULATED = "55000"
@@ -31,6 +32,12 @@ _USUAL_SETTINGS = "; ".join(
         "lc_monetary",
     )
 )
+_DATABASE_SETTINGS = """
+    SELECT name, substr(setting, length(name) + 2)
+    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting,
+         lower(split_part(setting, '=', 1)) AS name
+    WHERE datname = current_database() AND setrole = 0 AND name IN ('timezone', 'search_path',
+        'datestyle', 'intervalstyle', 'bytea_output', 'default_text_search_config')"""
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     JOIN pg_namespace n ON n.oid = relnamespace
@@ -183,6 +190,26 @@ async def large_object_problems(source: Connection, accepted: Collection[str]) -
     return [YbxError(Code.TARGET_NOT_READY, "the source has large objects, which are not copied", fix)]
 
 
+async def setting_problems(
+    source: Connection, target: TargetServer, accepted: Collection[str]
+) -> list[YbxError]:
+    """Return an error for each setting that changes results, and that only the source's database has."""
+    ours, theirs = [
+        {str(name): text or "" for name, text in await side.query(_DATABASE_SETTINGS)}
+        for side in (source, target.connection)
+    ]
+    return [
+        YbxError(
+            Code.TARGET_NOT_READY,
+            f"the source's database sets {name} to {text}, and the target's does not",
+            f"ALTER DATABASE {sql.name(target.database)} SET {name} = "
+            f"{text if name == 'search_path' else sql.literal(text)}; or add --accept {name}",
+        )
+        for name, text in sorted(ours.items())
+        if theirs.get(name) != text and name not in accepted
+    ]
+
+
 async def disabled_check_problems(
     facts: PipelineFacts, source: Connection, target: Connection
 ) -> list[YbxError]:
@@ -200,7 +227,12 @@ async def disabled_check_problems(
 
 
 async def refresh_views(target: Connection, views: list[MaterializedView]) -> None:
-    """Refresh the views. One that reads a view which is still empty is tried again after the others."""
+    """Refresh the views. One that reads a view which is still empty is tried again after the others.
+
+    All are emptied first, since the catalog does not show what a view reads through a function.
+    """
+    for view in views if len(views) > 1 else ():
+        await target.execute(f"REFRESH MATERIALIZED VIEW {sql.name(*view.name)} WITH NO DATA".encode())
     while views:
         waiting = []
         for view in views:
