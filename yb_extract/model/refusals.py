@@ -55,6 +55,9 @@ class Discards(Struct, frozen=True):
         waiting = rows if refusal.kept_in == "exceptions table" else 0
         return Discards(self.rows + rows, self.exceptions + waiting, last, self.doubt)
 
+    def doubted(self, why: str, position: Position | None) -> "Discards":
+        return Discards(self.rows, self.exceptions, position or self.last, why)
+
     def after_retry(self) -> "Discards":
         """Return the count after one row of the exceptions table has been applied."""
         return Discards(self.rows - 1, self.exceptions - 1, self.last, self.doubt)

@@ -1,7 +1,7 @@
 """Works on the SQL in a structure's definitions: splits it, compares it, and gives it other table names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -204,3 +204,14 @@ def _with_schemas(objects: dict[str, SchemaObject]) -> dict[str, SchemaObject]:
                 subject, needs=(id, *(n for n in subject.needs if n not in old_ids))
             )
     return objects
+
+
+def with_callees(structure: Structure, subjects: Iterable[SchemaObject]) -> list[SchemaObject]:
+    """Return the routines among some objects, and all that those may call. The catalog shows no such call."""
+    pending, found = list(subjects), dict[str, SchemaObject]()
+    while pending:
+        if (routine := pending.pop()).kind in ROUTINES and routine.id not in found:
+            found[routine.id], body = routine, routine.definition.partition("\n")[2]
+            called = set(re.findall(r'(\w+)"?\s*\(', body.casefold()))
+            pending += (o for o in structure if o.kind in ROUTINES and o.name.casefold() in called)
+    return list(found.values())

@@ -1,5 +1,7 @@
 """Rows and layouts written under a change of a type or a function that the trail shows only later."""
 
+import shutil
+
 import pytest
 
 from tests.support.replicat import LOADED
@@ -51,7 +53,7 @@ def test_a_table_whose_generating_function_is_replaced_is_in_doubt_until_it_comp
     source.sql("UPDATE t SET n = n")
     replicat.sync(expect=3)
     replicat.run("compare")
-    source.sql("ALTER FUNCTION f RENAME TO triple")
+    source.sql("ALTER FUNCTION f PARALLEL SAFE COST 5; ALTER FUNCTION f RENAME TO triple")
     replicat.sync()
     replicat.assert_equal("t")
 
@@ -68,3 +70,26 @@ def test_kept_rows_are_in_doubt_when_a_label_takes_another_s_name(pg_replicat, o
     replicat.run("compare", "--repair", expect=1)
     replicat.sync()
     replicat.run("compare")
+
+
+@pytest.mark.newer_target
+@pytest.mark.parametrize("how", ["helper", "added again", "lost trail"])
+def test_that_doubt_covers_a_helper_a_column_that_is_added_again_and_a_lost_trail(pg_replicat, how):
+    replicat, source, extract = pg_replicat, pg_replicat.source, pg_replicat.extract
+    adding = "ALTER TABLE t ADD g int GENERATED ALWAYS AS ({}(n)) STORED".format(
+        "h" if how == "helper" else "f"
+    )
+    source.sql(
+        TIMES.format(2),
+        "CREATE FUNCTION h(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN public.f($1); END'",
+        f"CREATE TABLE t (id int PRIMARY KEY, n int); {adding}; INSERT INTO t VALUES (1, 1)",
+    )
+    extract.register(LOADED)
+    replicat.sync()
+    source.sql(
+        TIMES.format(3), f"ALTER TABLE t DROP g; {adding}" if how == "added again" else "UPDATE t SET n = n"
+    )
+    if how == "lost trail":
+        shutil.move(extract.trail.parent, extract.home / "lost")
+        extract.run("recover", "--yes")
+    assert "f(integer), which generates a column, was replaced" in replicat.sync(expect=3).output

@@ -77,6 +77,11 @@ class TargetTables:
             self._transaction.changed.add(copy.source)
             self.unsettled.add(copy.source)
 
+    def note_doubt(self, copy: TableCopy, why: str) -> None:
+        """Note that a copy which has a table may have wrong values that no load corrects."""
+        if copy.table_oid:
+            self.note_discards(copy, copy.discards.doubted(why, self._transaction.reached))
+
     async def forget_discards(self, copy: TableCopy, *, keeps_doubt: bool = False) -> None:
         """Note that the changes which the copy lacks no longer matter, so that `retry` never applies them."""
         if copy.discards.exceptions:

@@ -78,6 +78,8 @@ class ColumnState(Struct, omit_defaults=True):
     """Why a generated column, by its name, could not be given its new expression."""
     kept_because: str = field(name="kept_because", default="")
     """Why a column is kept in spite of ALLOW DROPCOLUMN."""
+    routines: dict[str, tuple[str, str]] = field(name="routines", default_factory=dict)
+    """What `generating_routines` last gave for the source table."""
 
     @property
     def problem(self) -> str:

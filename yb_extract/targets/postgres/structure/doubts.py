@@ -3,39 +3,45 @@
 A structure comes later than the rows that were written under it, and the stream does not show which.
 """
 
+import re
 from collections.abc import Iterator
+from hashlib import sha256
 
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
-from yb_extract.model.structure import ROUTINES, Kind, SchemaObject, Structure
+from yb_extract.model.structure import Kind, Structure
+from yb_extract.model.structure_text import with_callees
+
+_PLANNER_OPTIONS = re.compile(r"\s+(PARALLEL \w+|LEAKPROOF|COST [\d.]+)\b")
 
 
-def recomputed_tables(was: Structure, now: Structure) -> Iterator[tuple[Name, str]]:
-    """Yield each table with a generated column whose function was replaced, and a text that says so."""
-    for old, new in _changed(was, now):
-        if old.kind in ROUTINES and _body(old) != _body(new):
-            for user in now.dependents([new.id]):
-                if user.kind is Kind.GENERATED and user.table and was.successor(now, user):
-                    yield user.table, f"{now.describe(new)}, which generates a column, was replaced"
+def generating_routines(structure: Structure, table: Name) -> dict[str, tuple[str, str]]:
+    """Return the description and a hash of each routine that the table's generated columns may call.
+
+    Each is there under its id and under its name, so that it is found again after a rename or a `recover`.
+    """
+    columns = structure.parts(structure.tables[table], Kind.COLUMN)
+    needs = (id for c in columns for rule in structure.parts(c, Kind.GENERATED) for id in rule.needs)
+    found = {}
+    for routine in with_callees(structure, map(structure.objects.__getitem__, needs)):
+        body, shown = (
+            _PLANNER_OPTIONS.sub("", routine.definition.partition("\n")[2]),
+            structure.describe(routine),
+        )
+        found[shown] = found[f"{structure.generation} {routine.id}"] = (
+            shown,
+            sha256(body.encode()).hexdigest()[:16],
+        )
+    return found
 
 
 def relabelled_tables(was: Structure, now: Structure) -> Iterator[tuple[Name, str]]:
     """Yield each table with an enum in which one label has taken another's name, and a text that says so."""
-    for old, new in _changed(was, now):
-        ids = {member.name: member.id for member in old.members}
-        is_comparable = old.kind is Kind.ENUM and was.generation == now.generation
-        if is_comparable and any(ids.get(member.name, member.id) != member.id for member in new.members):
-            for user in now.dependents([new.id]):
-                if user.kind is Kind.COLUMN and user.table:
-                    yield user.table, f"a label of {display_name(*new.qualified_name)} took another's name"
-
-
-def _changed(was: Structure, now: Structure) -> Iterator[tuple[SchemaObject, SchemaObject]]:
-    for old in was:
-        if (old.kind in ROUTINES or old.kind is Kind.ENUM) and (new := now.successor(was, old)):
-            yield old, new
-
-
-def _body(routine: SchemaObject) -> str:
-    """Return a routine's definition without the line that has its name."""
-    return routine.definition.partition("\n")[2]
+    for old in was if was.generation == now.generation else ():
+        if old.kind is Kind.ENUM and (new := now.objects.get(old.id)):
+            ids = {member.name: member.id for member in old.members}
+            if any(ids.get(member.name, member.id) != member.id for member in new.members):
+                why = f"a label of {display_name(*new.qualified_name)} took another's name"
+                yield from (
+                    (o.table, why) for o in now.dependents([new.id]) if o.kind is Kind.COLUMN and o.table
+                )

@@ -7,7 +7,7 @@ the trail's end, so that a backlog builds nothing that its later structures drop
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from yb_extract.model.names import Name
 from yb_extract.model.records import StructureEvent
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.model.structure import Kind, SchemaObject, Structure
+from yb_extract.model.structure_text import with_callees
 from yb_extract.postgres import sql
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import NeedsLaterStructure, structure_at
@@ -102,6 +103,7 @@ class StructureFollower:
         for name, message in refused_merges.items():
             self.lifts(name, message, None)
         await self._update_type_names()
+        self._doubt_generated(self._transaction.copies)
         later, until = memory.look_ahead.later, memory.look_ahead.known_until
         if self._structures.newest.generation:
             await (
@@ -117,7 +119,8 @@ class StructureFollower:
         """Follow a structure that the Replicat has reached. The rows before it are committed first."""
         await self._transaction.commit()
         earlier, self._structures.reached = self._structures.reached, event.structure
-        self._note_doubts(earlier, event)
+        self._doubt_labels(earlier)
+        self._doubt_generated(self._transaction.copies)
         until = self._followed_until
         if until is None or until < event.position:
             await self._advance(event)
@@ -127,14 +130,23 @@ class StructureFollower:
         if _has_changed(earlier, event.structure):
             await self._loosen()
 
-    def _note_doubts(self, earlier: Structure, event: StructureEvent) -> None:
-        recomputed = dict(doubts.recomputed_tables(earlier, event.structure))
-        relabelled = dict(doubts.relabelled_tables(earlier, event.structure))
-        for copy in self._transaction.copies.values() if recomputed or relabelled else ():
-            why = recomputed.get(copy.source) if copy.layout.generated else None
-            why = why or (None if copy.mirrors_source else relabelled.get(source_of(copy.source)))
-            if why and copy.table_oid:
-                self._tables.note_discards(copy, replace(copy.discards, doubt=why, last=event.position))
+    def _doubt_labels(self, earlier: Structure) -> None:
+        relabelled = dict(doubts.relabelled_tables(earlier, self._structures.reached))
+        for copy in self._transaction.copies.values() if relabelled else ():
+            if not copy.mirrors_source and (why := relabelled.get(source_of(copy.source))):
+                self._tables.note_doubt(copy, why)
+
+    def _doubt_generated(self, names: Iterable[Name]) -> None:
+        """Store the routines behind these copies' generated columns, and doubt a copy if one has changed."""
+        structure = self._structures.reached
+        for copy in filter(None, map(self._transaction.copies.get, names)):
+            if copy.layout.generated and copy.source in structure.tables:
+                was, now = copy.columns.routines, doubts.generating_routines(structure, copy.source)
+                for shown, _ in (now[key] for key in was.keys() & now.keys() if was[key][1] != now[key][1]):
+                    self._tables.note_doubt(copy, f"{shown}, which generates a column, was replaced")
+                if was != now:
+                    copy.columns.routines = now
+                    self._transaction.changed.add(copy.source)
 
     async def _advance(self, event: StructureEvent) -> None:
         previous, reconciler = self._wanted, self._reconciler
@@ -207,9 +219,10 @@ class StructureFollower:
             self._due_since = time.monotonic()
         self._reconciler.progress = replace(self._reconciler.progress, is_due=is_due)
 
-    async def note_table_changes(self, names: Iterable[Name]) -> None:
+    async def note_table_changes(self, names: Collection[Name]) -> None:
         """Note in the open transaction that objects may be due, as a table's state or layout has changed."""
         reconciler, copies = self._reconciler, self._transaction.copies
+        self._doubt_generated(names)
         if not (reconciler.followed or self._memory.hindrances):
             return
         states = {name: _outline(copies[name]) for name in names if name in copies}
@@ -311,6 +324,7 @@ class StructureFollower:
         """Have the target get these objects and all that they need, other than tables, if it lets us."""
         structure = self._wanted.structure
         known = [structure.objects[subject.id] for subject in objects if subject.id in structure.objects]
+        known += with_callees(structure, structure.with_needs(known))
         needs = (subject.id for subject in structure.with_needs(known) if subject.kind not in TABLE_FRAME)
         tried = self._reconciler.hindrances
         self._create_first({id for id in needs if id not in self._reconciler.present and id not in tried})
