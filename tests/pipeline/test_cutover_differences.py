@@ -147,3 +147,14 @@ def test_a_view_that_reads_another_through_a_function_is_filled_after_it(pg_repl
     pg_replicat.extract.register(LOADED)
     cut_over(pg_replicat)
     assert pg_replicat.target.value("TABLE a") == 1
+
+
+@pytest.mark.parametrize("setting", ["timezone = 'Asia/Tokyo'", "search_path = other"])
+def test_a_setting_that_only_the_target_has_refuses_until_its_fix_is_run(pg_replicat, setting):
+    replicat, target = pg_replicat, pg_replicat.target
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    target.sql(f"ALTER DATABASE {target.value('SELECT current_database()')} SET {setting}")
+    replicat.extract.register(LOADED)
+    [refusal] = cut_over(replicat, expect=3)["errors"]
+    target.sql(refusal["fix"].partition("; or add --accept")[0])
+    cut_over(replicat)

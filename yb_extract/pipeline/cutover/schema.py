@@ -32,12 +32,14 @@ _USUAL_SETTINGS = "; ".join(
         "lc_monetary",
     )
 )
+# Our own role may have been given the application's search path, so for that only the database's counts.
 _DATABASE_SETTINGS = """
-    SELECT name, substr(setting, length(name) + 2)
-    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting,
-         lower(split_part(setting, '=', 1)) AS name
-    WHERE datname = current_database() AND setrole = 0 AND name IN ('timezone', 'search_path',
-        'datestyle', 'intervalstyle', 'bytea_output', 'default_text_search_config')"""
+    SELECT lower(name), regexp_replace(reset_val, '^(Etc/)?(UTC|GMT)$', 'UTC') FROM pg_settings
+    WHERE name IN ('TimeZone', 'DateStyle', 'IntervalStyle', 'bytea_output')
+    UNION ALL SELECT 'search_path',
+        coalesce(min(substring(setting FROM '^search_path=(.*)')), '"$user", public')
+    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting
+    WHERE datname = current_database() AND setrole = 0"""
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     JOIN pg_namespace n ON n.oid = relnamespace
@@ -193,7 +195,7 @@ async def large_object_problems(source: Connection, accepted: Collection[str]) -
 async def setting_problems(
     source: Connection, target: TargetServer, accepted: Collection[str]
 ) -> list[YbxError]:
-    """Return an error for each setting that changes results, and that only the source's database has."""
+    """Return an error for each setting that changes results, and in which the two databases differ."""
     ours, theirs = [
         {str(name): text or "" for name, text in await side.query(_DATABASE_SETTINGS)}
         for side in (source, target.connection)
@@ -201,12 +203,12 @@ async def setting_problems(
     return [
         YbxError(
             Code.TARGET_NOT_READY,
-            f"the source's database sets {name} to {text}, and the target's does not",
+            f"{name} is {text} in the source's database, and {theirs[name]} in the target's",
             f"ALTER DATABASE {sql.name(target.database)} SET {name} = "
             f"{text if name == 'search_path' else sql.literal(text)}; or add --accept {name}",
         )
         for name, text in sorted(ours.items())
-        if theirs.get(name) != text and name not in accepted
+        if theirs[name] != text and name not in accepted
     ]
 
 
