@@ -211,7 +211,7 @@ def with_callees(structure: Structure, subjects: Iterable[SchemaObject]) -> list
     pending, found = list(subjects), dict[str, SchemaObject]()
     while pending:
         if (routine := pending.pop()).kind in ROUTINES and routine.id not in found:
-            found[routine.id], body = routine, routine.definition.partition("\n")[2]
+            found[routine.id], body = routine, routine.definition.partition("(")[2]
             called = set(re.findall(r'(\w+)"?\s*\(', body.casefold()))
             pending += (o for o in structure if o.kind in ROUTINES and o.name.casefold() in called)
     return list(found.values())

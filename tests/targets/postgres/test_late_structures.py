@@ -93,3 +93,33 @@ def test_that_doubt_covers_a_helper_a_column_that_is_added_again_and_a_lost_trai
         shutil.move(extract.trail.parent, extract.home / "lost")
         extract.run("recover", "--yes")
     assert "f(integer), which generates a column, was replaced" in replicat.sync(expect=3).output
+
+
+@pytest.mark.newer_target
+@pytest.mark.parametrize(
+    ("expression", "change"),
+    [
+        ("d(n)", "d(n int, k int DEFAULT 3)"),
+        ("caller(n)", "wide(n int, k int DEFAULT 3)"),
+        ("n ### 2", "d(n int, k int DEFAULT 2)"),
+    ],
+    ids=["default", "overload", "operator"],
+)
+def test_and_a_new_default_a_new_overload_and_an_operator_s_function(pg_replicat, expression, change):
+    function = (
+        "CREATE OR REPLACE FUNCTION {} RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN {}; END'"
+    )
+    pg_replicat.on_both(
+        function.format("d(n int, k int DEFAULT 2)", "n * k"),
+        function.format("wide(n bigint, k int DEFAULT 2)", "n * k"),
+        function.format("caller(n int)", "public.wide(n)"),
+        "CREATE OPERATOR ### (leftarg = int, rightarg = int, function = d)",
+    )
+    source = pg_replicat.source
+    source.sql(f"CREATE TABLE t (n int PRIMARY KEY, g int GENERATED ALWAYS AS ({expression}) STORED)")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.sync()
+    source.sql(
+        function.format(change, "n + k" if "###" in expression else "n * k"), "INSERT INTO t VALUES (1)"
+    )
+    assert "which generates a column, was replaced" in pg_replicat.sync(expect=3).output

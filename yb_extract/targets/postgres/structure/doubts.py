@@ -21,17 +21,15 @@ def generating_routines(structure: Structure, table: Name) -> dict[str, tuple[st
     Each is there under its id and under its name, so that it is found again after a rename or a `recover`.
     """
     columns = structure.parts(structure.tables[table], Kind.COLUMN)
-    needs = (id for c in columns for rule in structure.parts(c, Kind.GENERATED) for id in rule.needs)
-    found = {}
-    for routine in with_callees(structure, map(structure.objects.__getitem__, needs)):
-        body, shown = (
-            _PLANNER_OPTIONS.sub("", routine.definition.partition("\n")[2]),
-            structure.describe(routine),
-        )
-        found[shown] = found[f"{structure.generation} {routine.id}"] = (
-            shown,
-            sha256(body.encode()).hexdigest()[:16],
-        )
+    needs = (
+        structure.objects[id] for c in columns for r in structure.parts(c, Kind.GENERATED) for id in r.needs
+    )
+    found, routines = {}, with_callees(structure, structure.with_needs(o for o in needs if not o.table))
+    for routine in routines:
+        namesakes = sorted(other.arguments for other in routines if other.name == routine.name)
+        body = _PLANNER_OPTIONS.sub("", routine.definition.partition("(")[2])
+        shown, digest = structure.describe(routine), sha256(f"{namesakes} {body}".encode()).hexdigest()[:16]
+        found[shown] = found[f"{structure.generation} {routine.id}"] = shown, digest
     return found
 
 
