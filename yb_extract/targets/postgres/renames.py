@@ -76,6 +76,12 @@ class TableRenames:
             moves.append((copy, tables.release(copy, copy.condition.after(gap)), layouts[old]))
         for copy, own, event in moves:
             if holder := tables.copies.get(event.layout.qualified_name):
+                if holder.state != TableState.NOT_CAPTURED:  # a take-over repeats the rename
+                    holder.enter(
+                        TableCondition(TableState.NOT_CAPTURED, "its name was taken", GapCause.REPLACED)
+                    )
+                    if not copy.mirrors_source:
+                        tables.note_doubt(copy, "a rename was repeated, so it may have another table's rows")
                 self._keep_under_other_name(holder)
             if not copy.renamed_from:
                 self._unfinished.append(copy)

@@ -11,7 +11,7 @@ from yb_extract.model.names import Name
 from yb_extract.model.refusals import INCOMPLETE, Discards, Refusal
 from yb_extract.postgres import sql
 from yb_extract.replicat.table_condition import TableCondition, stale
-from yb_extract.targets.postgres.columns.bindings import ColumnBinding, rebind
+from yb_extract.targets.postgres.columns.bindings import ColumnBinding, rebind, unannounced_renames
 from yb_extract.targets.postgres.columns.provenance import Provenance
 from yb_extract.targets.postgres.columns.state import ColumnState
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
@@ -285,6 +285,11 @@ class TableCopy(Struct):
             provenance.source_number, provenance.masks = source.layout.number, source.layout.masks
         if event.layout != self.layout:
             self.begin_provenance()
+        is_same_map = self.derivation.fingerprint == (event.layout.derivation or UNDERIVED).fingerprint
+        if event.layout != self.layout and is_same_map and 0 != source.relation_id == provenance.relation_id:
+            renamed = replace(event.layout, changes=unannounced_renames(self.layout, event.layout))
+            for bindings in (self.bindings, self.staged_columns, *(u.staged_columns for u in self.unmerged)):
+                rebind(bindings, renamed)
         exposed, is_first = provenance.exposed, not provenance.attnums
         if changed := provenance.follow(source):
             self._follow_masks(changed, self.provenance.exposed - exposed)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from yb_extract.model.layout import Layout
+from yb_extract.model.layout import ColumnChange, Layout
 
 
 class ColumnBinding(Struct):
@@ -45,3 +45,11 @@ def rebind(bindings: list[ColumnBinding], layout: Layout) -> None:
         for change in layout.changes
         if change.kind == "add"
     ]
+
+
+def unannounced_renames(old: Layout, new: Layout) -> tuple[ColumnChange, ...]:
+    """Return the renames that only the column numbers show, as after a part of the trail was lost."""
+    was, now = ({c.attnum: c.name for c in layout.columns if c.attnum} for layout in (old, new))
+    numbers = [[column.attnum for column in layout.columns] for layout in (old, new)]
+    moved = (n for n in was if now.get(n, was[n]) != was[n] and all(each.count(n) == 1 for each in numbers))
+    return () if new.changes else tuple(ColumnChange("rename", now[n], was[n]) for n in moved)
