@@ -10,13 +10,16 @@ SWAP = "ALTER TABLE t RENAME v TO q; ALTER TABLE t RENAME w TO v; ALTER TABLE t 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text, w text)"
 
 
-def lose_the_machine_after(replicat, minio, migration, option=""):
+def lose_the_machine_after(replicat, minio, migration, option="", lines="", expect=0):
     source = replicat.source
     source.sql(
-        f"{TABLE}; INSERT INTO t VALUES (1, 'a', 'x'), (2, 'b', 'y'); CREATE TABLE mark (id int PRIMARY KEY)"
+        f"{TABLE}; INSERT INTO t VALUES (1, 'a', 'x'), (2, 'b', 'y'); CREATE TABLE mark (id int PRIMARY KEY)",
+        "CREATE TABLE u (LIKE t INCLUDING ALL)",
     )
     extract = replicat.extract.register(f"ARCHIVETRAIL {minio.new_archive()}\nINITIALLOAD\nTABLE public.*;")
-    replicat.configure(maps=f"MAP public.*, TARGET public.*{option};").sync()
+    replicat.configure(
+        lines, f"MAP public.t, TARGET public.t{option};\nMAP public.*, TARGET public.*;"
+    ).sync()
     source.sql("DELETE FROM t WHERE id = 2")
     replicat.sync()
     with StoreProxy(minio) as proxy:
@@ -31,8 +34,9 @@ def lose_the_machine_after(replicat, minio, migration, option=""):
     shutil.rmtree(extract.home / "dirdat")
     shutil.rmtree(extract.home / "dirchk" / "EXT1")
     extract.start("--take-over")
-    replicat.catch_up()
-    replicat.run("compare")
+    said = replicat.catch_up(expect=expect).output
+    replicat.run("compare", expect=min(expect, 1))
+    return said
 
 
 @pytest.mark.parametrize(
@@ -48,3 +52,21 @@ def test_kept_rows_keep_their_values_in_the_right_columns(pg_replicat, minio, mi
 def test_a_rotated_table_is_renamed_again(pg_replicat, minio):
     lose_the_machine_after(pg_replicat, minio, f"ALTER TABLE t RENAME TO t_old; {TABLE}")
     pg_replicat.assert_equal("t", "t_old")
+
+
+def test_a_map_goes_on_reading_the_column_that_it_meant(pg_replicat, minio):
+    lose_the_machine_after(pg_replicat, minio, SWAP, ", COLMAP (id = id, shown = v)")
+    assert pg_replicat.target.sql("SELECT shown FROM t ORDER BY id") == [("a",), ("c",)]
+
+    pg_replicat.extract.stop()
+    shutil.move(pg_replicat.trail.parent, pg_replicat.home / "lost")
+    pg_replicat.source.sql("ALTER TABLE t RENAME w TO w0; ALTER TABLE t ADD w text DEFAULT 'new'")
+    pg_replicat.extract.configure("INITIALLOAD\nTABLE public.*;").run("recover", "--yes")
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT shown FROM t ORDER BY id") == [("a",), ("c",)]
+
+
+def test_swapped_tables_that_keep_rows_are_not_green(pg_replicat, minio):
+    swap = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u"
+    said = lose_the_machine_after(pg_replicat, minio, swap, lines="IGNOREDELETES", expect=3)
+    assert "may have another table's rows" in said

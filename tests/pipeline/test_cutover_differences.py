@@ -149,7 +149,9 @@ def test_a_view_that_reads_another_through_a_function_is_filled_after_it(pg_repl
     assert pg_replicat.target.value("TABLE a") == 1
 
 
-@pytest.mark.parametrize("setting", ["timezone = 'Asia/Tokyo'", "search_path = other"])
+@pytest.mark.parametrize(
+    "setting", ["timezone = 'Asia/Tokyo'", "search_path = other", "default_text_search_config = german"]
+)
 def test_a_setting_that_only_the_target_has_refuses_until_its_fix_is_run(pg_replicat, setting):
     replicat, target = pg_replicat, pg_replicat.target
     replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")

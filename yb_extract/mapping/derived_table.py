@@ -66,8 +66,13 @@ class DerivedTable:
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
             own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
+        numbered = tuple((column.attnum, column.name) for column in source.columns if column.attnum)
         derivation = structs.replace(
-            stored, renamed=tuple(self._renamed.items()), own_names=own_names, problem=""
+            stored,
+            renamed=tuple(self._renamed.items()),
+            own_names=own_names,
+            problem="",
+            source_columns=numbered or stored.source_columns,
         )
         try:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
@@ -121,9 +126,9 @@ class DerivedTable:
     def _columns_of(self, *facts: str) -> list[str]:
         return _columns_of(self._compiled[self.route.rules[0]].rules, *facts)
 
-    def starting_at(self, position: Position) -> "DerivedTable":
+    def starting_at(self, position: Position, relation_id: int) -> "DerivedTable":
         """Note the position from which the table follows its source's layouts, and return the table."""
-        self._describe(self.layout, structs.replace(self.derivation, since=position))
+        self._describe(self.layout, structs.replace(self.derivation, since=position, relation_id=relation_id))
         return self
 
     def after(self, source: Layout, position: Position) -> "DerivedTable":
@@ -343,6 +348,14 @@ def following(route: Route, derivation: Derivation, source: Layout) -> Derivatio
         renamed |= follow_renames(rule.rows, dict(derivation.renamed), source, rule.key_columns)
     followed = tuple(pair for pair in renamed.items() if pair[0] not in derivation.own_names)
     return structs.replace(derivation, renamed=followed)
+
+
+def after_lost_renames(route: Route, derivation: Derivation, source: Layout) -> Derivation | None:
+    """Return the derivation with the renames that only the same table's column numbers show, if any."""
+    was = dict(derivation.source_columns)
+    moved = (c for c in source.columns if was.get(c.attnum or 0, c.name) != c.name)
+    renames = tuple(ColumnChange("rename", column.name, was[column.attnum or 0]) for column in moved)
+    return following(route, derivation, structs.replace(source, changes=renames)) if renames else None
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

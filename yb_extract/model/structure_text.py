@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from yb_extract.model.names import Name
 from yb_extract.model.structure import RELATIONS, ROUTINES, TYPES, Kind, SchemaObject, Structure
 
+_CALL = re.compile(r'(?:"((?:[^"\n]|"")+)"|([\w$]+))\s*\(')
+_OPERATOR = re.compile(r"\.([-+*/<>=~!@#%^&|`?]+)\(")
 _STRING = r"'(?:[^']|'')*+'"
 _BODY = r"(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag)"
 _NAME = r'(?:"(?:[^"]|"")++"|[^\W\d][\w$]*+)'
@@ -211,7 +213,10 @@ def with_callees(structure: Structure, subjects: Iterable[SchemaObject]) -> list
     pending, found = list(subjects), dict[str, SchemaObject]()
     while pending:
         if (routine := pending.pop()).kind in ROUTINES and routine.id not in found:
-            found[routine.id], body = routine, routine.definition.partition("(")[2]
-            called = set(re.findall(r'(\w+)"?\s*\(', body.casefold()))
-            pending += (o for o in structure if o.kind in ROUTINES and o.name.casefold() in called)
+            found[routine.id], body = routine, routine.definition.partition("(")[2].casefold()
+            called = {quoted.replace('""', '"') or bare for quoted, bare in _CALL.findall(body)}
+            for other in structure:
+                symbol = _OPERATOR.search(other.name) if other.definition == "operator" else None
+                if other.name.casefold() in called or (symbol and symbol[1] in body):
+                    pending += structure.with_needs([other]) if symbol else [other]
     return list(found.values())

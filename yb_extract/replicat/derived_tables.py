@@ -13,7 +13,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, fingerprint_of, following
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of, following
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.mapping.map_rules import Route
@@ -228,12 +228,21 @@ class MappingStage:
             stored, table = self._stored.get(name), earlier.get(name)
             if not route.is_derived or (stored and stored.since and position < stored.since):
                 continue  # the latter has been committed with a later layout
-            if table is None:
+            is_unannounced = table is None or (table.source != source and not source.changes)
+            is_same_table = stored and stored.relation_id == event.relation_id
+            if (
+                stored
+                and is_unannounced
+                and is_same_table
+                and (moved := after_lost_renames(route, stored, source))
+            ):
+                table = DerivedTable(route, source, moved).starting_at(position, event.relation_id)
+            elif table is None:
                 has_followed = is_resumed and stored and not stored.problem
                 sibling = (
                     None if has_followed else _sibling(route, source, self._stored, self._relatives(event))
                 )
-                table = DerivedTable(route, source, stored, sibling).starting_at(position)
+                table = DerivedTable(route, source, stored, sibling).starting_at(position, event.relation_id)
                 if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
                     table.gap_reason = table.problem
             elif table.source != source:

@@ -102,8 +102,10 @@ def test_that_doubt_covers_a_helper_a_column_that_is_added_again_and_a_lost_trai
         ("d(n)", "d(n int, k int DEFAULT 3)"),
         ("caller(n)", "wide(n int, k int DEFAULT 3)"),
         ("n ### 2", "d(n int, k int DEFAULT 2)"),
+        ("by_operator(n)", "d(n int, k int DEFAULT 1)"),
+        ("by_odd_name(n)", '"odd-name"(n int, k int DEFAULT 3)'),
     ],
-    ids=["default", "overload", "operator"],
+    ids=["default", "overload", "operator", "operator in a body", "quoted name"],
 )
 def test_and_a_new_default_a_new_overload_and_an_operator_s_function(pg_replicat, expression, change):
     function = (
@@ -114,6 +116,9 @@ def test_and_a_new_default_a_new_overload_and_an_operator_s_function(pg_replicat
         function.format("wide(n bigint, k int DEFAULT 2)", "n * k"),
         function.format("caller(n int)", "public.wide(n)"),
         "CREATE OPERATOR ### (leftarg = int, rightarg = int, function = d)",
+        function.format("by_operator(n int)", "n OPERATOR(public.###) 2"),
+        function.format('"odd-name"(n int, k int DEFAULT 2)', "n * k"),
+        function.format("by_odd_name(n int)", 'public."odd-name"(n)'),
     )
     source = pg_replicat.source
     source.sql(f"CREATE TABLE t (n int PRIMARY KEY, g int GENERATED ALWAYS AS ({expression}) STORED)")

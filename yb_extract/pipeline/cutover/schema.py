@@ -1,5 +1,6 @@
 """Says which tables a cut-over covers, and fills materialized views."""
 
+import re
 import shlex
 from collections.abc import Collection, Iterator
 
@@ -32,14 +33,16 @@ _USUAL_SETTINGS = "; ".join(
         "lc_monetary",
     )
 )
-# Our own role may have been given the application's search path, so for that only the database's counts.
+# Our own role may have settings of its own, so the database's come first. It often has its own search path.
 _DATABASE_SETTINGS = """
-    SELECT lower(name), regexp_replace(reset_val, '^(Etc/)?(UTC|GMT)$', 'UTC') FROM pg_settings
-    WHERE name IN ('TimeZone', 'DateStyle', 'IntervalStyle', 'bytea_output')
-    UNION ALL SELECT 'search_path',
-        coalesce(min(substring(setting FROM '^search_path=(.*)')), '"$user", public')
-    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting
-    WHERE datname = current_database() AND setrole = 0"""
+    SELECT lower(name), coalesce(
+        (SELECT substr(entry, length(name) + 2)
+         FROM pg_db_role_setting, pg_database d, unnest(setconfig) entry
+         WHERE (d.oid, datname, setrole) = (setdatabase, current_database(), 0) AND entry LIKE name || '=%'),
+        CASE name WHEN 'search_path' THEN boot_val ELSE reset_val END)
+    FROM pg_settings WHERE name IN ('TimeZone',
+        'DateStyle', 'IntervalStyle', 'bytea_output', 'search_path', 'default_text_search_config')"""
+_SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)")
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     JOIN pg_namespace n ON n.oid = relnamespace
@@ -208,8 +211,12 @@ async def setting_problems(
             f"{text if name == 'search_path' else sql.literal(text)}; or add --accept {name}",
         )
         for name, text in sorted(ours.items())
-        if theirs[name] != text and name not in accepted
+        if _plain(theirs[name]) != _plain(text) and name not in accepted
     ]
+
+
+def _plain(setting: str) -> str:
+    return _SPELLINGS.sub("", setting.lower())
 
 
 async def disabled_check_problems(

@@ -80,8 +80,6 @@ class TableRenames:
                     holder.enter(
                         TableCondition(TableState.NOT_CAPTURED, "its name was taken", GapCause.REPLACED)
                     )
-                    if not copy.mirrors_source:
-                        tables.note_doubt(copy, "a rename was repeated, so it may have another table's rows")
                 self._keep_under_other_name(holder)
             if not copy.renamed_from:
                 self._unfinished.append(copy)

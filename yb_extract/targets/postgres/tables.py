@@ -56,6 +56,8 @@ class TargetTables:
         """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
         for copy in self.copies.values():
             self.note_if_left_behind(copy)
+        self._relation_ids = {copy.provenance.relation_id for copy in self.copies.values()} - {0}
+        """The source tables that had copies when the session began."""
         self.unsettled = set(self.copies)
         """The copies for which something may be due at the next commit."""
         self.unplaced: set[Name] = set()
@@ -81,6 +83,13 @@ class TargetTables:
         """Note that a copy which has a table may have wrong values that no load corrects."""
         if copy.table_oid:
             self.note_discards(copy, copy.discards.doubted(why, self._transaction.reached))
+
+    def doubt_if_swapped(self, copy: TableCopy, event: TableEvent) -> None:
+        """Doubt a copy that keeps rows if a lost rename has given its name to another copy's table."""
+        now = (event.made_from or event).relation_id
+        is_other = now != copy.provenance.relation_id and now in self._relation_ids
+        if is_other and copy.state != TableState.NOT_CAPTURED and not copy.mirrors_source:
+            self.note_doubt(copy, "a rename was lost with the trail, so it may have another table's rows")
 
     async def forget_discards(self, copy: TableCopy, *, keeps_doubt: bool = False) -> None:
         """Note that the changes which the copy lacks no longer matter, so that `retry` never applies them."""
