@@ -323,3 +323,19 @@ def test_a_premade_generated_column_with_another_expression_is_not_right(pg_repl
     target.sql("ALTER TABLE t DROP g; ALTER TABLE t ADD g bigint GENERATED ALWAYS AS (n * 2) STORED")
     pg_replicat.sync()
     assert target.sql("SELECT g FROM t") == [(2,)]
+
+
+def test_a_detach_that_gives_a_written_table_triggers_is_no_change_by_somebody_else(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        "CREATE TABLE r (id int PRIMARY KEY); CREATE TABLE p (id int PRIMARY KEY REFERENCES r) PARTITION BY LIST (id)",
+        "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure("DDL INCLUDE ALL").sync()
+    source.sql(
+        "INSERT INTO r VALUES (2); DROP TABLE p1; ALTER TABLE p2 RENAME TO p1; INSERT INTO p VALUES (2)"
+    )
+    replicat.extract.catch_up()
+    assert "a target table has changed" not in replicat.catch_up(seconds=20).output
+    replicat.assert_equal("r", "p")

@@ -46,7 +46,7 @@ _DIGEST = f"""concat_ws(' ', c.oid, c.relnatts, c.relpersistence,
     CASE WHEN c.relkind = 'p' THEN EXISTS ({_UNLOGGED}) END,
     (SELECT string_agg(x.indexrelid::text || x.indisvalid::text, ',' ORDER BY x.indexrelid)
      FROM pg_index x WHERE x.indrelid = c.oid AND x.indisunique),
-    (SELECT string_agg(g.tgenabled::text, '' ORDER BY g.tgname) FROM pg_trigger g WHERE g.tgrelid = c.oid))"""
+    (SELECT string_agg(DISTINCT g.tgenabled::text, '') FROM pg_trigger g WHERE g.tgrelid = c.oid))"""
 # Operators are never found by name: anybody who may create one could call it `=`. A type with no operator
 # class of its own is compared as the server would: as an array, enum, range or record, or as text.
 _EQUALITY = """
