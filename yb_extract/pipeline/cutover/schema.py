@@ -42,7 +42,7 @@ _DATABASE_SETTINGS = """
         CASE name WHEN 'search_path' THEN boot_val ELSE reset_val END)
     FROM pg_settings WHERE name IN ('TimeZone',
         'DateStyle', 'IntervalStyle', 'bytea_output', 'search_path', 'default_text_search_config')"""
-_SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)")
+_SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)|,mdy$")
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     JOIN pg_namespace n ON n.oid = relnamespace
@@ -216,7 +216,8 @@ async def setting_problems(
 
 
 def _plain(setting: str) -> str:
-    return _SPELLINGS.sub("", setting.lower())
+    """Return a setting without what may be left out of it, or spelled in another way."""
+    return _SPELLINGS.sub("", setting.lower().replace("gmt", "utc").replace(" ", ""))
 
 
 async def disabled_check_problems(
