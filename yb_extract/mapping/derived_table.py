@@ -128,7 +128,8 @@ class DerivedTable:
 
     def starting_at(self, position: Position, relation_id: int) -> "DerivedTable":
         """Note the position from which the table follows its source's layouts, and return the table."""
-        self._describe(self.layout, structs.replace(self.derivation, since=position, relation_id=relation_id))
+        known = relation_id or self.derivation.relation_id
+        self._describe(self.layout, structs.replace(self.derivation, since=position, relation_id=known))
         return self
 
     def after(self, source: Layout, position: Position) -> "DerivedTable":

@@ -193,9 +193,7 @@ class MappingStage:
                 yield _ended(table, event)
         for table in tables:
             if is_gone:  # the next table of this name has had no renames
-                self._stored[table.name] = forgotten = replace(
-                    table.derivation, renamed=(), last_renamed=table.derivation.renamed
-                )
+                self._stored[table.name] = forgotten = _without_renames(table.derivation)
                 table.layout = replace(table.layout, derivation=forgotten)
             yield from self._event(table, event)
         if is_gone:
@@ -228,29 +226,42 @@ class MappingStage:
             stored, table = self._stored.get(name), earlier.get(name)
             if not route.is_derived or (stored and stored.since and position < stored.since):
                 continue  # the latter has been committed with a later layout
-            is_unannounced = table is None or (table.source != source and not source.changes)
-            is_same_table = stored and stored.relation_id == event.relation_id
-            if (
-                stored
-                and is_unannounced
-                and is_same_table
-                and (moved := after_lost_renames(route, stored, source))
+            is_unannounced = table and table.source != source and not source.changes
+            if not (table and table.source.columns) or (
+                is_unannounced and self._lost_renames(route, stored, event)
             ):
-                table = DerivedTable(route, source, moved).starting_at(position, event.relation_id)
-            elif table is None:
-                has_followed = is_resumed and stored and not stored.problem
-                sibling = (
-                    None if has_followed else _sibling(route, source, self._stored, self._relatives(event))
-                )
-                table = DerivedTable(route, source, stored, sibling).starting_at(position, event.relation_id)
-                if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
-                    table.gap_reason = table.problem
+                table = self._begin(route, stored, event, is_resumed=is_resumed)
             elif table.source != source:
                 table = table.after(source, position)
             tables[name], self._stored[name] = table, table.derivation
         if tables:
             self._tables[source.qualified_name] = tables
         return list(tables.values())
+
+    def _begin(
+        self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
+    ) -> DerivedTable:
+        """Compile a copy for a layout that does not follow from the one before, as a table's first."""
+        source = event.layout
+        if stored and stored.renamed and source.columns and stored.relation_id not in (0, event.relation_id):
+            stored = _without_renames(stored)  # the drop of the table that had them was lost
+            self._stored[derived_name(source.qualified_name, route.target, route.parent)] = stored
+        sibling = self._lost_renames(route, stored, event)
+        if not (sibling or (is_resumed and stored and not stored.problem)):
+            sibling = _sibling(route, source, self._stored, self._relatives(event))
+        table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
+        if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
+            table.gap_reason = table.problem
+        return table
+
+    def _lost_renames(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
+        """Return what the MAP's names mean now, if the table's columns were renamed with no record of it."""
+        is_own = stored and stored.relation_id == event.relation_id
+        candidates = [stored] if stored and is_own else self._stored.values()
+        known = [each for each in candidates if 0 != each.relation_id == event.relation_id]
+        last = max(known, key=lambda each: each.since or event.position, default=None)
+        moved = last and after_lost_renames(route, last, event.layout)
+        return moved if moved and moved.fingerprint == fingerprint_of(route, event.layout) else None
 
     def _relatives(self, event: TableEvent) -> set[Name]:
         """Return the sources that have had the same columns as the event's table, itself included."""
@@ -278,6 +289,10 @@ def _sibling(
         ):
             found.append((derivation.since, replace(derivation, renamed=renamed)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _without_renames(derivation: Derivation) -> Derivation:
+    return replace(derivation, renamed=(), last_renamed=derivation.renamed)
 
 
 def _derived(table: DerivedTable, event: TableEvent) -> TableEvent:

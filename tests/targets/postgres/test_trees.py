@@ -328,7 +328,8 @@ def test_a_premade_generated_column_with_another_expression_is_not_right(pg_repl
 def test_a_detach_that_gives_a_written_table_triggers_is_no_change_by_somebody_else(pg_replicat):
     replicat, source = pg_replicat, pg_replicat.source
     source.sql(
-        "CREATE TABLE r (id int PRIMARY KEY); CREATE TABLE p (id int PRIMARY KEY REFERENCES r) PARTITION BY LIST (id)",
+        "CREATE TABLE r (id int PRIMARY KEY)",
+        "CREATE TABLE p (id int PRIMARY KEY REFERENCES r) PARTITION BY LIST (id)",
         "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2)",
     )
     replicat.extract.register(LOADED)

@@ -10,6 +10,7 @@ from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Code
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.causes import GapCause
+from yb_extract.model.derived import are_siblings
 from yb_extract.model.names import Name
 from yb_extract.model.refusals import Discards, Refusal
 from yb_extract.model.row_batch import RowBatch, last_position
@@ -302,15 +303,18 @@ class TargetTables:
     async def bind_before_change(self, copy: TableCopy, later: Layout) -> None:
         """Bind a copy that has had no row yet to a DBA's table, so that the table follows the source's DDL.
 
-        A table that was made after that DDL is left to be found by its names when its rows come.
+        A table that was made after that DDL is left to be found by its names when its rows come. One in
+        which the same source has kept rows under an earlier name is known to be older.
         """
         is_bound = any(binding.attnum for binding in copy.bindings)
         if is_bound or not copy.target or copy.state == TableState.NOT_CAPTURED:
             return
         await self._applier.begin()
         table = await self.creation.find(copy.target)
-        is_free = not any(other.table_oid for other in self._by_target[copy.target] if other is not copy)
-        if table and is_free and column_binding.predates_change(table, copy.layout, later):
+        others = [other for other in self._by_target[copy.target] if other is not copy and other.table_oid]
+        is_heir = not copy.mirrors_source and any(c.kind == "rename" for c in later.changes)
+        is_heir &= any(0 != other.provenance.relation_id == copy.provenance.relation_id for other in others)
+        if table and (is_heir or (not others and column_binding.predates_change(table, copy.layout, later))):
             column_binding.settle(copy, await self.claim_table(copy, copy.target), {})
             copy.owes_ddl = True
 
@@ -332,6 +336,8 @@ class TargetTables:
                 await self.claim_table(parent, parent.target)
         self.unplaced.add(copy.source)
         is_new = not copy.table_oid
+        if is_new:
+            await self._follow_siblings(copy, target)
         table = await self.creation.find_or_create(copy, target)
         known = [*self._rerouted, *self._by_target[target]] if is_new else []
         for other in copy.departed_from_its_table(known):
@@ -342,6 +348,16 @@ class TargetTables:
                 self._transaction.changed.add(other.source)
         await self.former.succeed(copy, table)
         return table
+
+    async def _follow_siblings(self, copy: TableCopy, target: Name) -> None:
+        """Run the DDL that other partitions owe their shared table, since a new one finds columns by name."""
+        for other in self._by_target[target]:
+            is_due = other.owes_ddl and other.table_oid and other.state != TableState.NOT_CAPTURED
+            is_free = not (other.merge or other.derivation.problem) and target in self.evolution.tables
+            if is_due and is_free and are_siblings(copy.source, other.source):
+                await self.before_shared_ddl(other)
+                await self.evolution.follow(other, self.evolution.tables[target], may_empty=False)
+                self.note(other)
 
     async def before_shared_ddl(self, copy: TableCopy) -> None:
         """Have the other copies in the copy's table look at it again, if its DDL is about to change that."""
