@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import takewhile
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -51,6 +52,9 @@ class MappingStage:
         self._replicat, self._stored, self._spans = replicat, stored, spans
         self._tables: dict[Name, dict[Name, DerivedTable]] = {}
         """The derived tables of each source that has any."""
+        in_order = sorted((each for each in stored.values() if each.since), key=attrgetter("since"))
+        self._by_relation = {(each.relation_id, each.fingerprint): _with_renames(each) for each in in_order}
+        """What each MAP last knew of each source table, whatever its name and its TARGET were."""
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._partitions: defaultdict[Name, set[Name]] = defaultdict(set)
@@ -227,13 +231,18 @@ class MappingStage:
             if not route.is_derived or (stored and stored.since and position < stored.since):
                 continue  # the latter has been committed with a later layout
             is_unannounced = table and table.source != source and not source.changes
-            if not (table and table.source.columns) or (
-                is_unannounced and self._lost_renames(route, stored, event)
-            ):
+            has_lost_renames = (
+                is_unannounced
+                and stored
+                and stored.relation_id == event.relation_id
+                and after_lost_renames(route, stored, source)
+            )
+            if not (table and table.source.columns) or has_lost_renames:
                 table = self._begin(route, stored, event, is_resumed=is_resumed)
             elif table.source != source:
                 table = table.after(source, position)
             tables[name], self._stored[name] = table, table.derivation
+            self._by_relation[event.relation_id, table.derivation.fingerprint] = table.derivation
         if tables:
             self._tables[source.qualified_name] = tables
         return list(tables.values())
@@ -242,26 +251,40 @@ class MappingStage:
         self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
     ) -> DerivedTable:
         """Compile a copy for a layout that does not follow from the one before, as a table's first."""
-        source = event.layout
-        if stored and stored.renamed and source.columns and stored.relation_id not in (0, event.relation_id):
-            stored = _without_renames(stored)  # the drop of the table that had them was lost
+        source, sibling = event.layout, self._of_same_table(route, stored, event)
+        if stored and source.columns and stored.relation_id not in (0, event.relation_id):
+            is_rebuilt = source.column_names == tuple(name for _, name in stored.source_columns)
+            sibling = sibling or (_with_renames(stored) if is_rebuilt and not route.parent else None)
+            stored = _without_renames(_with_renames(stored))  # its table's drop may have been lost
             self._stored[derived_name(source.qualified_name, route.target, route.parent)] = stored
-        sibling = self._lost_renames(route, stored, event)
         if not (sibling or (is_resumed and stored and not stored.problem)):
-            sibling = _sibling(route, source, self._stored, self._relatives(event))
+            sibling = self._of_present_partition(route, event)
+            sibling = sibling or _sibling(route, source, self._stored, self._relatives(event))
+        if stored and event.state != TableState.NOT_CAPTURED:
+            stored = replace(stored, last_renamed=())
         table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
         if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
             table.gap_reason = table.problem
         return table
 
-    def _lost_renames(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
-        """Return what the MAP's names mean now, if the table's columns were renamed with no record of it."""
-        is_own = stored and stored.relation_id == event.relation_id
-        candidates = [stored] if stored and is_own else self._stored.values()
-        known = [each for each in candidates if 0 != each.relation_id == event.relation_id]
-        last = max(known, key=lambda each: each.since or event.position, default=None)
-        moved = last and after_lost_renames(route, last, event.layout)
-        return moved if moved and moved.fingerprint == fingerprint_of(route, event.layout) else None
+    def _of_same_table(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
+        """Return what this MAP has followed of the table under any name, with the renames that were lost."""
+        key = event.relation_id, fingerprint_of(route, event.layout)
+        is_own = stored and (stored.relation_id, stored.fingerprint) == key and not stored.last_renamed
+        known = stored if is_own else self._by_relation.get(key)
+        if not (known and event.relation_id):
+            return None
+        moved = after_lost_renames(route, known, event.layout)
+        return moved or (known if known.renamed and not known.problem else None)
+
+    def _of_present_partition(self, route: Route, event: TableEvent) -> Derivation | None:
+        """Return what a partition with the same columns has followed. One that has left may be outdated."""
+        names = set(event.layout.column_names)
+        for other in self._partitions[event.partition_of[-1]] if route.parent else ():
+            table = self._tables.get(other, {}).get(derived_name(other, route.target, route.parent))
+            if table and not table.problem and set(table.source.column_names) == names:
+                return table.derivation
+        return None
 
     def _relatives(self, event: TableEvent) -> set[Name]:
         """Return the sources that have had the same columns as the event's table, itself included."""
@@ -289,6 +312,10 @@ def _sibling(
         ):
             found.append((derivation.since, replace(derivation, renamed=renamed)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _with_renames(derivation: Derivation) -> Derivation:
+    return replace(derivation, renamed=derivation.renamed or derivation.last_renamed, last_renamed=())
 
 
 def _without_renames(derivation: Derivation) -> Derivation:

@@ -14,7 +14,7 @@ PARTITION = "CREATE TABLE p2 PARTITION OF t FOR VALUES IN (2)"
 
 def begin(replicat, table, maps):
     replicat.source.sql(table, ROW.format(1))
-    replicat.extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.extract.register(f"INITIALLOAD\nTABLE public.{'t' if table == PARTITIONED else '*'};")
     replicat.configure(maps=maps).sync()
 
 
@@ -66,3 +66,33 @@ def test_a_new_partition_finds_its_columns_while_the_others_wait_for_a_load(pg_r
     pg_replicat.sync(expect=(0, 3))  # it may ask for a load
     pg_replicat.sync()
     assert pg_replicat.is_equal("t")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("ALTER TABLE t RENAME TO u", "u"),
+        (
+            "CREATE TABLE n (LIKE t INCLUDING ALL); INSERT INTO n TABLE t;"
+            " DROP TABLE t; ALTER TABLE n RENAME TO t",
+            "t",
+        ),
+    ],
+    ids=["renamed", "rebuilt"],
+)
+def test_in_a_table_that_is_renamed_or_rebuilt_after_a_swap(pg_replicat, change, name):
+    begin(pg_replicat, TABLE, COLMAP.format("*"))
+    for step in (SWAP, change, f"INSERT INTO {name} VALUES (2, 'hidden', 'shown')"):
+        pg_replicat.source.sql(step)
+        pg_replicat.sync(expect=(0, 3))  # it may ask for a load
+    pg_replicat.sync()
+    assert pg_replicat.target.sql(f"SELECT shown FROM {name}") == [("shown",)] * 2
+
+
+def test_a_new_partition_goes_by_a_present_one_and_not_by_one_that_was_dropped(pg_replicat):
+    begin(pg_replicat, PARTITIONED, COLMAP.format("t"))
+    third = "CREATE TABLE p3 PARTITION OF t FOR VALUES IN (3)"
+    for step in (PARTITION, SWAP, "DROP TABLE p1", SWAP, f"{third}; {ROW.format(2)}; {ROW.format(3)}"):
+        pg_replicat.source.sql(step)
+        pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT shown FROM t") == [("shown",)] * 2

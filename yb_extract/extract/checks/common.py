@@ -164,6 +164,7 @@ def _tables(facts: SourceSurvey) -> Iterator[Finding]:
         name = table.display_name
         if found := facts.eligibility.obstacle(table):
             is_asked_for = selection.names(table.lineage) or found.is_in_the_file
+            is_asked_for &= not facts.eligibility.is_undecided(table)  # the decision needs the new slot
             finding = partial(table_error, facts) if is_asked_for else warning
             yield finding(Code.TABLE_NOT_CAPTURABLE, f"{name} cannot be captured: {found.reason}", found.fix)
             continue

@@ -98,16 +98,16 @@ class Eligibility:
         """Return why nothing is green without this table, if that is so. A wildcard alone is no reason."""
         if self.selection.names(table.lineage) or self.selection.choice(table.lineage):
             return IS_NAMED
-        return "it waits for a decision" if self._is_undecided(table) else ""
+        return "it waits for a decision" if self.is_undecided(table) else ""
 
-    def _is_undecided(self, table: CatalogTable) -> bool:
+    def is_undecided(self, table: CatalogTable) -> bool:
         return table.relation_id in self._undecided and self.selection.choice(table.lineage) is None
 
     def column_obstacle(self, table: CatalogTable) -> Obstacle | None:
         """Return why the file's exclusions and column lists are unclear or unusable for this table."""
         if self.filters(table.lineage):
             return None
-        if self._is_undecided(table):
+        if self.is_undecided(table):
             choices = " or ".join(f"`yb-extract table {verb} {self.group}`" for verb in ("add", "remove"))
             return Obstacle("only the lost trail knew whether it was removed", f"decide with {choices}")
         if lists := self.projections.lists(table.lineage):
