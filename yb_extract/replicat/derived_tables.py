@@ -5,27 +5,25 @@ copy has its record. A derived table goes by its source's name: a rename ends it
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import takewhile
-from operator import attrgetter
 
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of, following
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
-from yb_extract.mapping.map_rules import Route
 from yb_extract.model.causes import GapCause
-from yb_extract.model.derived import Derivation, derived_name, has_ended, source_of
-from yb_extract.model.layout import Layout, display_name
+from yb_extract.model.derived import Derivation, source_of
+from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import Boundary, micros_from_time
 from yb_extract.model.refusals import Refusal, before_load
 from yb_extract.model.row_batch import RowBatch, TrailItem
 from yb_extract.replicat.failed_row import RowProblem
+from yb_extract.replicat.followed_renames import FollowedRenames, latest_sibling, without_renames
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.skipping import SkippedSpan
 from yb_extract.replicat.table_condition import as_gap
@@ -52,13 +50,9 @@ class MappingStage:
         self._replicat, self._stored, self._spans = replicat, stored, spans
         self._tables: dict[Name, dict[Name, DerivedTable]] = {}
         """The derived tables of each source that has any."""
-        in_order = sorted((each for each in stored.values() if each.since), key=attrgetter("since"))
-        self._by_relation = {(each.relation_id, each.fingerprint): _with_renames(each) for each in in_order}
-        """What each MAP last knew of each source table, whatever its name and its TARGET were."""
+        self._renames = FollowedRenames(stored, self._tables)
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
-        self._partitions: defaultdict[Name, set[Name]] = defaultdict(set)
-        """The partitions that have been seen under each root."""
         self._transaction: Boundary | None = None
         self._skipped = {gap.layout.qualified_name: gap.position for gap in gaps}
         """The position of each table's failed row. No row may stop it again until the load that follows."""
@@ -197,7 +191,7 @@ class MappingStage:
                 yield _ended(table, event)
         for table in tables:
             if is_gone:  # the next table of this name has had no renames
-                self._stored[table.name] = forgotten = _without_renames(table.derivation)
+                self._stored[table.name] = forgotten = without_renames(table.derivation)
                 table.layout = replace(table.layout, derivation=forgotten)
             yield from self._event(table, event)
         if is_gone:
@@ -224,8 +218,7 @@ class MappingStage:
         """Bring a source's derived tables to the event's layout, and return them."""
         source, position, tables = event.layout, event.position, {}
         earlier = self._tables.pop(source.qualified_name, {})
-        if event.partition_of:
-            self._partitions[event.partition_of[-1]].add(source.qualified_name)
+        self._renames.meet(event)
         for name, route in self._replicat.routes.copies(source.qualified_name, event.partition_of).items():
             stored, table = self._stored.get(name), earlier.get(name)
             if not route.is_derived or (stored and stored.since and position < stored.since):
@@ -238,88 +231,14 @@ class MappingStage:
                 and after_lost_renames(route, stored, source)
             )
             if not (table and table.source.columns) or has_lost_renames:
-                table = self._begin(route, stored, event, is_resumed=is_resumed)
+                table = self._renames.begin(route, stored, event, is_resumed=is_resumed)
             elif table.source != source:
                 table = table.after(source, position)
-            tables[name], self._stored[name] = table, table.derivation
-            self._by_relation[event.relation_id, table.derivation.fingerprint] = table.derivation
+            tables[name] = table
+            self._renames.note(table, event)
         if tables:
             self._tables[source.qualified_name] = tables
         return list(tables.values())
-
-    def _begin(
-        self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
-    ) -> DerivedTable:
-        """Compile a copy for a layout that does not follow from the one before, as a table's first."""
-        source, sibling = event.layout, self._of_same_table(route, stored, event)
-        if stored and source.columns and stored.relation_id not in (0, event.relation_id):
-            is_rebuilt = source.column_names == tuple(name for _, name in stored.source_columns)
-            sibling = sibling or (_with_renames(stored) if is_rebuilt and not route.parent else None)
-            stored = _without_renames(_with_renames(stored))  # its table's drop may have been lost
-            self._stored[derived_name(source.qualified_name, route.target, route.parent)] = stored
-        if not (sibling or (is_resumed and stored and not stored.problem)):
-            sibling = self._of_present_partition(route, event)
-            sibling = sibling or _sibling(route, source, self._stored, self._relatives(event))
-        if stored and event.state != TableState.NOT_CAPTURED:
-            stored = replace(stored, last_renamed=())
-        table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
-        if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
-            table.gap_reason = table.problem
-        return table
-
-    def _of_same_table(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
-        """Return what this MAP has followed of the table under any name, with the renames that were lost."""
-        key = event.relation_id, fingerprint_of(route, event.layout)
-        is_own = stored and (stored.relation_id, stored.fingerprint) == key and not stored.last_renamed
-        known = stored if is_own else self._by_relation.get(key)
-        if not (known and event.relation_id):
-            return None
-        moved = after_lost_renames(route, known, event.layout)
-        return moved or (known if known.renamed and not known.problem else None)
-
-    def _of_present_partition(self, route: Route, event: TableEvent) -> Derivation | None:
-        """Return what a partition with the same columns has followed. One that has left may be outdated."""
-        names = set(event.layout.column_names)
-        for other in self._partitions[event.partition_of[-1]] if route.parent else ():
-            table = self._tables.get(other, {}).get(derived_name(other, route.target, route.parent))
-            if table and not table.problem and set(table.source.column_names) == names:
-                return table.derivation
-        return None
-
-    def _relatives(self, event: TableEvent) -> set[Name]:
-        """Return the sources that have had the same columns as the event's table, itself included."""
-        partitions = self._partitions[event.partition_of[-1]] if event.partition_of else ()
-        return {event.layout.qualified_name, *filter(None, [event.renamed_from]), *partitions}
-
-
-def _sibling(
-    route: Route, source: Layout, stored: dict[Name, Derivation], relatives: Collection[Name] = ()
-) -> Derivation | None:
-    """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names."""
-    present, found = set(source.column_names), []
-    for name, derivation in stored.items():
-        if not ((renamed := derivation.renamed or derivation.last_renamed) and derivation.since):
-            continue
-        is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
-        is_relative = source_of(name) in relatives and present.isdisjoint(dict(renamed))
-        is_relative = is_relative and (
-            has_ended(name) or derivation.fingerprint == fingerprint_of(route, source)
-        )
-        if (
-            (is_partition or is_relative)
-            and not derivation.problem
-            and present.issuperset(dict(renamed).values())
-        ):
-            found.append((derivation.since, replace(derivation, renamed=renamed)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
-
-
-def _with_renames(derivation: Derivation) -> Derivation:
-    return replace(derivation, renamed=derivation.renamed or derivation.last_renamed, last_renamed=())
-
-
-def _without_renames(derivation: Derivation) -> Derivation:
-    return replace(derivation, renamed=(), last_renamed=derivation.renamed)
 
 
 def _derived(table: DerivedTable, event: TableEvent) -> TableEvent:
@@ -339,7 +258,9 @@ def at_trail_end(replicat: ReplicatGroup, table: Table, stored: dict[Name, Deriv
         if not route.is_derived:
             continue
         derivation = stored.get(name)
-        sibling = None if derivation and not derivation.problem else _sibling(route, table.layout, stored)
+        sibling = (
+            None if derivation and not derivation.problem else latest_sibling(route, table.layout, stored)
+        )
         derived = DerivedTable(route, table.layout, derivation, sibling)
         if derived.problem and derivation and (since := derivation.since):
             for event in TrailReader(replicat.settings.trail, keys=replicat.keys).table_events():

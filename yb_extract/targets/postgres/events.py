@@ -96,7 +96,7 @@ class TableEvents:
         if event.layout != copy.layout or event.state == TableState.NOT_CAPTURED:
             await tables.bind_before_change(copy, event.layout)
         tables.note(copy)
-        tables.doubt_if_swapped(copy, event)
+        tables.doubts.check_name(copy, event)
         was_keyed = bool(copy.layout.key)
         old_key, had_unique_keycols = copy.staged_key, self._has_unique_keycols(copy)
         copy.follow(event)

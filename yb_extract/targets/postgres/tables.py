@@ -20,6 +20,7 @@ from yb_extract.replicat.table_condition import TableCondition
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
+from yb_extract.targets.postgres.doubts import Doubts
 from yb_extract.targets.postgres.former_copies import FormerCopies
 from yb_extract.targets.postgres.heirs import find_heirs
 from yb_extract.targets.postgres.load import checksum_checks, merge, staging
@@ -57,8 +58,7 @@ class TargetTables:
         """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
         for copy in self.copies.values():
             self.note_if_left_behind(copy)
-        self._relation_ids = {copy.provenance.relation_id for copy in self.copies.values()} - {0}
-        """The source tables that had copies when the session began."""
+        self.doubts = Doubts(transaction, self.note_discards)
         self.unsettled = set(self.copies)
         """The copies for which something may be due at the next commit."""
         self.unplaced: set[Name] = set()
@@ -79,18 +79,6 @@ class TargetTables:
             copy.discards = discards
             self._transaction.changed.add(copy.source)
             self.unsettled.add(copy.source)
-
-    def note_doubt(self, copy: TableCopy, why: str) -> None:
-        """Note that a copy which has a table may have wrong values that no load corrects."""
-        if copy.table_oid:
-            self.note_discards(copy, copy.discards.doubted(why, self._transaction.reached))
-
-    def doubt_if_swapped(self, copy: TableCopy, event: TableEvent) -> None:
-        """Doubt a copy that keeps rows if a lost rename has given its name to another copy's table."""
-        now = (event.made_from or event).relation_id
-        is_other = now != copy.provenance.relation_id and now in self._relation_ids
-        if is_other and copy.state != TableState.NOT_CAPTURED and not copy.mirrors_source:
-            self.note_doubt(copy, "a rename was lost with the trail, so it may have another table's rows")
 
     async def forget_discards(self, copy: TableCopy, *, keeps_doubt: bool = False) -> None:
         """Note that the changes which the copy lacks no longer matter, so that `retry` never applies them."""

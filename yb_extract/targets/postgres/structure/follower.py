@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Code, YbxError
-from yb_extract.model.derived import source_of
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import StructureEvent
@@ -24,7 +23,6 @@ from yb_extract.postgres import sql
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import NeedsLaterStructure, structure_at
 from yb_extract.targets.postgres.premade.start_point import StartPoint
-from yb_extract.targets.postgres.structure import doubts
 from yb_extract.targets.postgres.structure.reconciler import Reconciler, as_error
 from yb_extract.targets.postgres.structure.refusals import blamed_links
 from yb_extract.targets.postgres.structure.steps import TargetFacts
@@ -103,7 +101,7 @@ class StructureFollower:
         for name, message in refused_merges.items():
             self.lifts(name, message, None)
         await self._update_type_names()
-        self._doubt_generated(self._transaction.copies)
+        self._tables.doubts.check_generated(self._transaction.copies)
         later, until = memory.look_ahead.later, memory.look_ahead.known_until
         if self._structures.newest.generation:
             await (
@@ -119,8 +117,8 @@ class StructureFollower:
         """Follow a structure that the Replicat has reached. The rows before it are committed first."""
         await self._transaction.commit()
         earlier, self._structures.reached = self._structures.reached, event.structure
-        self._doubt_labels(earlier)
-        self._doubt_generated(self._transaction.copies)
+        self._tables.doubts.check_labels(earlier)
+        self._tables.doubts.check_generated(self._transaction.copies)
         until = self._followed_until
         if until is None or until < event.position:
             await self._advance(event)
@@ -129,24 +127,6 @@ class StructureFollower:
             self._structures.newest = event.structure
         if _has_changed(earlier, event.structure):
             await self._loosen()
-
-    def _doubt_labels(self, earlier: Structure) -> None:
-        relabelled = dict(doubts.relabelled_tables(earlier, self._structures.reached))
-        for copy in self._transaction.copies.values() if relabelled else ():
-            if not copy.mirrors_source and (why := relabelled.get(source_of(copy.source))):
-                self._tables.note_doubt(copy, why)
-
-    def _doubt_generated(self, names: Iterable[Name]) -> None:
-        """Store the routines behind these copies' generated columns, and doubt a copy if one has changed."""
-        structure = self._structures.reached
-        for copy in filter(None, map(self._transaction.copies.get, names)):
-            if copy.layout.generated and copy.source in structure.tables:
-                was, now = copy.columns.routines, doubts.generating_routines(structure, copy.source)
-                for shown, _ in (now[key] for key in was.keys() & now.keys() if was[key][1] != now[key][1]):
-                    self._tables.note_doubt(copy, f"{shown}, which generates a column, was replaced")
-                if was != now:
-                    copy.columns.routines = now
-                    self._transaction.changed.add(copy.source)
 
     async def _advance(self, event: StructureEvent) -> None:
         previous, reconciler = self._wanted, self._reconciler
@@ -222,7 +202,7 @@ class StructureFollower:
     async def note_table_changes(self, names: Collection[Name]) -> None:
         """Note in the open transaction that objects may be due, as a table's state or layout has changed."""
         reconciler, copies = self._reconciler, self._transaction.copies
-        self._doubt_generated(names)
+        self._tables.doubts.check_generated(names)
         if not (reconciler.followed or self._memory.hindrances):
             return
         states = {name: _outline(copies[name]) for name in names if name in copies}

@@ -1,0 +1,116 @@
+"""Finds which columns a MAP's names mean in a table that it meets anew.
+
+A MAP follows its columns through renames. So it must carry them over to a renamed table, a new partition, and
+a trail that has lost its records of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of
+from yb_extract.mapping.map_rules import Route
+from yb_extract.model.derived import Derivation, derived_name, has_ended, source_of
+from yb_extract.model.layout import Layout
+from yb_extract.model.names import Name
+from yb_extract.trail import TableEvent
+from yb_extract.trail.state import TableState
+
+
+class FollowedRenames:
+    """Shares a `MappingStage`'s stored derivations, and its present derived tables by their source."""
+
+    def __init__(
+        self, stored: dict[Name, Derivation], tables: Mapping[Name, Mapping[Name, DerivedTable]]
+    ) -> None:
+        self._stored, self._tables = stored, tables
+        in_order = sorted((each for each in stored.values() if each.since), key=attrgetter("since"))
+        self._by_relation = {(each.relation_id, each.fingerprint): _with_renames(each) for each in in_order}
+        """What each MAP last knew of each source table, whatever its name and its TARGET were."""
+        self._partitions: defaultdict[Name, set[Name]] = defaultdict(set)
+        """The partitions that have been seen under each root."""
+
+    def meet(self, event: TableEvent) -> None:
+        if event.partition_of:
+            self._partitions[event.partition_of[-1]].add(event.layout.qualified_name)
+
+    def note(self, table: DerivedTable, event: TableEvent) -> None:
+        """Remember what a copy has followed, as of this event of its source."""
+        self._stored[table.name] = table.derivation
+        self._by_relation[event.relation_id, table.derivation.fingerprint] = table.derivation
+
+    def begin(
+        self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
+    ) -> DerivedTable:
+        """Compile a copy for a layout that does not follow from the one before, as a table's first."""
+        source, sibling = event.layout, self._of_same_table(route, stored, event)
+        if stored and source.columns and stored.relation_id not in (0, event.relation_id):
+            is_rebuilt = source.column_names == tuple(name for _, name in stored.source_columns)
+            sibling = sibling or (_with_renames(stored) if is_rebuilt and not route.parent else None)
+            stored = without_renames(_with_renames(stored))  # its table's drop may have been lost
+            self._stored[derived_name(source.qualified_name, route.target, route.parent)] = stored
+        if not (sibling or (is_resumed and stored and not stored.problem)):
+            sibling = self._of_present_partition(route, event)
+            sibling = sibling or latest_sibling(route, source, self._stored, self._relatives(event))
+        if stored and event.state != TableState.NOT_CAPTURED:
+            stored = replace(stored, last_renamed=())
+        table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
+        if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
+            table.gap_reason = table.problem
+        return table
+
+    def _of_same_table(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
+        """Return what this MAP has followed of the table under any name, with the renames that were lost."""
+        key = event.relation_id, fingerprint_of(route, event.layout)
+        is_own = stored and (stored.relation_id, stored.fingerprint) == key and not stored.last_renamed
+        known = stored if is_own else self._by_relation.get(key)
+        if not (known and event.relation_id):
+            return None
+        moved = after_lost_renames(route, known, event.layout)
+        return moved or (known if known.renamed and not known.problem else None)
+
+    def _of_present_partition(self, route: Route, event: TableEvent) -> Derivation | None:
+        """Return what a partition with the same columns has followed. One that has left may be outdated."""
+        names = set(event.layout.column_names)
+        for other in self._partitions[event.partition_of[-1]] if route.parent else ():
+            table = self._tables.get(other, {}).get(derived_name(other, route.target, route.parent))
+            if table and not table.problem and set(table.source.column_names) == names:
+                return table.derivation
+        return None
+
+    def _relatives(self, event: TableEvent) -> set[Name]:
+        """Return the sources that have had the same columns as the event's table, itself included."""
+        partitions = self._partitions[event.partition_of[-1]] if event.partition_of else ()
+        return {event.layout.qualified_name, *filter(None, [event.renamed_from]), *partitions}
+
+
+def latest_sibling(
+    route: Route, source: Layout, stored: dict[Name, Derivation], relatives: Collection[Name] = ()
+) -> Derivation | None:
+    """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names."""
+    present, found = set(source.column_names), []
+    for name, derivation in stored.items():
+        if not ((renamed := derivation.renamed or derivation.last_renamed) and derivation.since):
+            continue
+        is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
+        is_relative = source_of(name) in relatives and present.isdisjoint(dict(renamed))
+        is_relative = is_relative and (
+            has_ended(name) or derivation.fingerprint == fingerprint_of(route, source)
+        )
+        if (
+            (is_partition or is_relative)
+            and not derivation.problem
+            and present.issuperset(dict(renamed).values())
+        ):
+            found.append((derivation.since, replace(derivation, renamed=renamed)))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _with_renames(derivation: Derivation) -> Derivation:
+    return replace(derivation, renamed=derivation.renamed or derivation.last_renamed, last_renamed=())
+
+
+def without_renames(derivation: Derivation) -> Derivation:
+    return replace(derivation, renamed=(), last_renamed=derivation.renamed)
