@@ -124,3 +124,22 @@ def test_keycols_that_lose_their_index_end_compaction_and_bring_a_load(
         wait_for(lambda: broker.setting(replicat.topic("t"), "cleanup.policy") == "delete", "the new policy")
     assert_heals(pg_extract, replicat)
     assert broker.setting(replicat.topic("t"), "cleanup.policy") == ("compact" if comes_back else "delete")
+
+
+def test_a_topic_that_is_made_again_for_a_new_table_gets_its_tombstones(
+    postgres, pg_extract, replicat, broker
+):
+    def wait_until_equal():
+        replicat.wait_until(lambda: table_by_key(replicat.read("t")) == postgres.rows("t"))
+
+    pg_extract.start()
+    replicat.start()
+    postgres.sql("INSERT INTO t SELECT generate_series(6, 50)", "TRUNCATE t", "INSERT INTO t VALUES (100)")
+    wait_until_equal()
+    postgres.sql("DROP TABLE t")
+    replicat.wait_until(lambda: replicat.table_status("t").get("state") == "not captured")
+    delete(broker, replicat.topic("t"), creates_it_again=True)
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    wait_until_equal()
+    postgres.sql("TRUNCATE t", "INSERT INTO t VALUES (3)")
+    wait_until_equal()

@@ -77,7 +77,7 @@ class Cleanup:
     to_compact: set[str] = field(default_factory=set)
     warnings: list[YbxError] = field(default_factory=list)
     _clean_up_to: dict[str, dict[int, int]] = field(default_factory=dict)
-    """The offset in each partition before which no row is left, so that the next search starts there."""
+    """By topic ID, the offset in each partition before which no row is left. The next search starts there."""
 
     def run(self) -> bool:
         """Between transactions, clean each topic whose load is over. Return whether there was one."""
@@ -96,8 +96,8 @@ class Cleanup:
 
     def _send_tombstones(self, cleared: ClearedTopic) -> None:
         topic, count = cleared.topic, 0
-        starts = self._clean_up_to.get(topic, {})
-        extents = self.topics.extents(topic, self.topics.partition_count(topic))
+        facts = self.topics.facts(topic)
+        starts, extents = self._clean_up_to.get(facts.id, {}), self.topics.extents(topic, facts.partitions)
         unread = [range(max(e.start, starts.get(number, 0)), e.stop) for number, e in enumerate(extents)]
         messages = read_offsets(self.client, topic, unread, f"find the removed rows in topic {topic}")
         try:
@@ -115,7 +115,7 @@ class Cleanup:
             raise TransientError(
                 Code.DISK_FULL, message, "free some space in TMPDIR, or in /var/tmp"
             ) from error
-        self._clean_up_to[topic] = truncates
+        self._clean_up_to[facts.id] = truncates
         if count:
             log.info("sent %d tombstones to topic %s, for rows that its table no longer has", count, topic)
 
