@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of
 from yb_extract.mapping.map_rules import Route
-from yb_extract.model.derived import Derivation, derived_name, has_ended, source_of
+from yb_extract.model.derived import Derivation, derived_name, ended_name, has_ended, source_of
 from yb_extract.model.layout import Layout
 from yb_extract.model.names import Name
 from yb_extract.trail import TableEvent
@@ -46,11 +46,13 @@ class FollowedRenames:
     ) -> DerivedTable:
         """Compile a copy for a layout that does not follow from the one before, as a table's first."""
         source, sibling = event.layout, self._of_same_table(route, stored, event)
-        if stored and source.columns and stored.relation_id not in (0, event.relation_id):
-            is_rebuilt = source.column_names == tuple(name for _, name in stored.source_columns)
-            sibling = sibling or (_with_renames(stored) if is_rebuilt and not route.parent else None)
-            stored = without_renames(_with_renames(stored))  # its table's drop may have been lost
-            self._stored[derived_name(source.qualified_name, route.target, route.parent)] = stored
+        name = derived_name(source.qualified_name, route.target, route.parent)
+        former = stored or self._stored.get(ended_name(name))
+        if former and source.columns and former.relation_id not in (0, event.relation_id):
+            former = _with_renames(former)
+            sibling = sibling or (former if _is_rebuilt(former, source) and not route.parent else None)
+            if stored:  # its table's drop may have been lost
+                stored = self._stored[name] = without_renames(former)
         if not (sibling or (is_resumed and stored and not stored.problem)):
             sibling = self._of_present_partition(route, event)
             sibling = sibling or latest_sibling(route, source, self._stored, self._relatives(event))
@@ -106,6 +108,13 @@ def latest_sibling(
         ):
             found.append((derivation.since, replace(derivation, renamed=renamed)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _is_rebuilt(former: Derivation, source: Layout) -> bool:
+    """Tell whether a new table has the names that the former one's renames involve, and in the same order."""
+    involved = {name for pair in former.renamed for name in pair}
+    before = [name for _, name in former.source_columns if name in involved]
+    return bool(involved) and before == [name for name in source.column_names if name in involved]
 
 
 def _with_renames(derivation: Derivation) -> Derivation:

@@ -7,7 +7,7 @@ from tests.support.masks import KEYED
 from tests.support.reporting_copy import EU, ORDERS, change_an_order
 from tests.support.sources import double_source
 from tests.support.workload import writers
-from tests.targets.kafka.consumer import table_from
+from tests.targets.kafka.consumer import table_by_key, table_from
 from tests.targets.kafka.test_compare import produce, report
 
 pytestmark = pytest.mark.xdist_group("kafka")
@@ -90,3 +90,20 @@ def test_a_new_target_follows_the_rename_of_an_overwritten_column(postgres, pg_e
         replicat.catch_up()
     [row] = table_from(replicat.read("b"))
     assert set(row.values()) == {"1", "x"}
+
+
+def test_a_map_s_renames_outlast_a_restart_in_the_middle_of_a_rebuild(postgres, pg_extract, replicat_of):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v text, w text); INSERT INTO t VALUES (1, 'no', 'yes')")
+    pg_extract.register("INITIALLOAD\nTABLE public.t;")
+    maps = "MAP public.t, TARGET public.t, COLMAP (id = id, shown = w);"
+    replicat = replicat_of(pg_extract.trail).configure(maps=maps)
+    for step in (
+        "SELECT",
+        "ALTER TABLE t RENAME v TO q; ALTER TABLE t RENAME w TO v; ALTER TABLE t RENAME q TO w",
+        "CREATE TABLE n (LIKE t INCLUDING ALL); INSERT INTO n TABLE t; DROP TABLE t",
+        "ALTER TABLE n RENAME TO t; INSERT INTO t VALUES (2, 'no', 'yes')",
+    ):
+        postgres.sql(step)
+        pg_extract.catch_up()
+        replicat.catch_up()
+    assert table_by_key(replicat.read("t")) == [{"id": id, "shown": "yes"} for id in "12"]

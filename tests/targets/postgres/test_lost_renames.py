@@ -73,7 +73,7 @@ def test_a_new_partition_finds_its_columns_while_the_others_wait_for_a_load(pg_r
     [
         ("ALTER TABLE t RENAME TO u", "u"),
         (
-            "CREATE TABLE n (LIKE t INCLUDING ALL); INSERT INTO n TABLE t;"
+            "CREATE TABLE n (LIKE t INCLUDING ALL, z int); INSERT INTO n TABLE t;"
             " DROP TABLE t; ALTER TABLE n RENAME TO t",
             "t",
         ),
