@@ -256,7 +256,8 @@ def test_a_table_that_is_made_anew_while_the_trail_is_lost_is_not_green(pg_repli
     shutil.move(extract.trail.parent, extract.home / "lost")
     source.sql("DROP TABLE t", f"CREATE {kind} TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (9)")
     extract.run("recover", "--yes")
-    assert "while the trail was lost" in replicat.catch_up(expect=3).output
+    why = "while the trail was lost" if kind else "only the lost trail knew whether it was removed"
+    assert why in replicat.catch_up(expect=3).output
     replicat.run("compare", expect=1)
     if kind:
         source.sql("ALTER TABLE t SET LOGGED")

@@ -184,6 +184,12 @@ class TableStates:
         self.retired = dict([*self.retired.items(), (table.relation_id, table.layout.name)][-_RETIRED_NAMES:])
         self.forget(self._gap(table, _OUT, reason, "", cause))
 
+    def announce_missing(self, table: Table, reason: str) -> None:
+        """Tell readers of a table that cannot be captured. Like any other, it begins with a layout."""
+        table = replace(table, reason=reason, cause=GapCause.INELIGIBLE)
+        self._append(TableUpdate("layout", table, self.recorder.micros))
+        self.retire(table, GapCause.INELIGIBLE, reason)
+
     def forget(self, table: Table) -> None:
         """Forget a relation id without telling readers, as for a table that a new slot adds again at once."""
         self._append(TableUpdate("forget", table, self.recorder.micros))

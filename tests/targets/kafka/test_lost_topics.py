@@ -143,3 +143,15 @@ def test_a_topic_that_is_made_again_for_a_new_table_gets_its_tombstones(
     wait_until_equal()
     postgres.sql("TRUNCATE t", "INSERT INTO t VALUES (3)")
     wait_until_equal()
+
+
+def test_a_named_table_gets_its_topic_only_once_it_can_be_captured(postgres, pg_extract, replicat, broker):
+    postgres.sql("CREATE TABLE bare (id int); INSERT INTO bare VALUES (1)")
+    pg_extract.configure(f"{LOADED}\nTABLE public.bare;").catch_up(expect=3)
+    assert "public.bare is not captured" in replicat.catch_up(expect=3).output
+    assert not broker.topics(replicat.topic("bare"))
+    postgres.sql("ALTER TABLE bare ADD PRIMARY KEY (id)")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert table_by_key(replicat.read("bare")) == postgres.rows("bare")
+    assert broker.setting(replicat.topic("bare"), "cleanup.policy") == "compact"

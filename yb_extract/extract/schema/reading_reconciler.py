@@ -229,7 +229,7 @@ class ReadingReconciler:
         elif self._is_counted_on(entry) and entry.display_name not in self._recorder.state.departed:
             layout = Layout(*entry.name, 1, (), (), entry.replica_identity)
             table = Table(0, layout, 0, Fingerprint(), entry.lineage[1:], TableState.NOT_CAPTURED)
-            self._states.retire(table, GapCause.INELIGIBLE, obstacle.reason)
+            self._states.announce_missing(table, obstacle.reason)
 
     def _is_counted_on(self, entry: CatalogTable) -> bool:
         """Whether readers may have an old copy of a table, or the Extract is not green without it."""

@@ -26,9 +26,12 @@ _CATALOGS = {
 _RENAMED_BUILT_INS = ("regnamespace", "regrole")
 
 
-async def read_kinds(connection: Connection, type_oids: Iterable[int]) -> dict[int, list[str]]:
+async def read_kinds(connection: Connection, types: Mapping[int, str]) -> dict[int, list[str]]:
     """Return the `reg*` types in each of these types that has any. An `aclitem` names roles."""
-    wholes = f"SELECT oid, oid, -1 FROM unnest({sql.oids(set(type_oids))}) AS oid"
+    oids = [id for id, name in types.items() if id >= FIRST_USER_OID or name.startswith(("reg", "aclitem"))]
+    if not oids:
+        return {}
+    wholes = f"SELECT oid, oid, -1 FROM unnest({sql.oids(oids)}) AS oid"
     rows = await connection.query(
         f"""{with_type_parts(wholes)}
             SELECT DISTINCT whole, replace(typname::text, 'aclitem', 'regrole')

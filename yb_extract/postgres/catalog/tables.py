@@ -234,8 +234,8 @@ class Catalog:
         [[digest, body]] = await connection.query(queries.unless_unchanged(details, self._details_digest))
         if body:
             found = await _read_details(connection, body)
-            type_oids = (column.type_oid for table in found.tables for column in table.columns)
-            self._named_kinds = await object_names.read_kinds(connection, type_oids)
+            types = {c.type_oid: c.type_name for table in found.tables for c in table.columns}
+            self._named_kinds = await object_names.read_kinds(connection, types)
             self._tables = _tables(found, self.dialect, self.streamed_partitions, self._named_kinds)
             self.type_facts = self._type_parts = {n: fact for root, n, fact in found.type_facts if not root}
             self._details_digest, self._names_digest = digest or "", ""

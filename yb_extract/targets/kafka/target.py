@@ -136,9 +136,7 @@ class KafkaSession:
         name = event.layout.qualified_name
         had_rows = event.op == "layout" and event.state == "live" and bool(event.layout.changes)
         self._owners.follow(event)
-        if (
-            event.layout.derivation and event.layout.derivation.problem
-        ):  # it has no columns to make a topic for
+        if not event.layout.columns:  # there is nothing to make a topic for
             self._hold(event)
         elif destination := self.router.find(event, is_announced=not had_rows and event.op != "load_end"):
             self._send_event(destination, event, had_rows=had_rows)
@@ -149,7 +147,7 @@ class KafkaSession:
             self.cleanup.cleared.pop(name, None)
 
     def _hold(self, gap: TableEvent) -> None:
-        """Follow the gap of a table whose MAP does not fit it, and publish that if the table has a topic."""
+        """Follow the gap of a table that cannot be captured or mapped, and publish it if there is a topic."""
         route = self._replicat.routes.route(gap.layout.qualified_name)
         if (
             route
