@@ -78,7 +78,7 @@ def defaults_query(told_pid: int) -> str:
         EXISTS (SELECT FROM pg_catalog.pg_proc p, pg_catalog.pg_namespace n
                 WHERE p.oid OPERATOR(pg_catalog.>=) '16384' AND p.prolang OPERATOR(pg_catalog.>) '13'
                   AND n.oid OPERATOR(pg_catalog.=) p.pronamespace
-                  AND n.nspname OPERATOR(pg_catalog.!~) '^pg_')"""
+                  AND n.nspname OPERATOR(pg_catalog.!~) '^(pg_|yb_extract$)')"""
 
 
 @dataclass

@@ -235,5 +235,7 @@ class RelationCache:
         self._writer.store_aliases()
 
     def _on_update(self, update: TableUpdate) -> None:
+        if update.op == "forget":
+            self._described.discard(update.table.relation_id)
         if update.table.cause is GapCause.REPLACED:  # a reading may still show it under that name
             self.readings.moved_by_stream.add(update.table.relation_id)
