@@ -1,6 +1,7 @@
 """Runs a group's process: one session after another, until it is stopped or an error needs an operator."""
 
 import asyncio
+import gc
 import logging
 import os
 import random
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from copy import copy
+from itertools import count
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -211,7 +213,11 @@ class Supervisor:
 
     async def _run_sessions(self) -> None:
         backoff = _Backoff()
-        while not self._stop_requested.is_set():
+        for earlier_sessions in count():
+            if self._stop_requested.is_set():
+                return
+            if earlier_sessions:  # their buffers lie in cycles, which a steady process seldom collects
+                gc.collect()
             self._interrupted.clear()
             try:
                 await self._program.run_session(self._interrupted)
