@@ -66,13 +66,13 @@ class DerivedTable:
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
             own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
-        numbered = tuple((column.attnum, column.name) for column in source.columns if column.attnum)
         derivation = structs.replace(
             stored,
             renamed=tuple(self._renamed.items()),
             own_names=own_names,
             problem="",
-            source_columns=numbered or stored.source_columns,
+            relation_id=numbering_table(route, source, 0) or stored.relation_id,
+            source_columns=_numbered_columns(route, source) or stored.source_columns,
         )
         try:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
@@ -128,7 +128,7 @@ class DerivedTable:
 
     def starting_at(self, position: Position, relation_id: int) -> "DerivedTable":
         """Note the position from which the table follows its source's layouts, and return the table."""
-        known = relation_id or self.derivation.relation_id
+        known = numbering_table(self.route, self.source, relation_id) or self.derivation.relation_id
         self._describe(self.layout, structs.replace(self.derivation, since=position, relation_id=known))
         return self
 
@@ -354,9 +354,36 @@ def following(route: Route, derivation: Derivation, source: Layout) -> Derivatio
 def after_lost_renames(route: Route, derivation: Derivation, source: Layout) -> Derivation | None:
     """Return the derivation with the renames that only the same table's column numbers show, if any."""
     was = dict(derivation.source_columns)
-    moved = (c for c in source.columns if was.get(c.attnum or 0, c.name) != c.name)
-    renames = tuple(ColumnChange("rename", column.name, was[column.attnum or 0]) for column in moved)
+    now = _numbered_columns(route, source)
+    renames = tuple(ColumnChange("rename", name, was[n]) for n, name in now if was.get(n, name) != name)
     return following(route, derivation, structs.replace(source, changes=renames)) if renames else None
+
+
+def numbering_table(route: Route, source: Layout, relation_id: int) -> int:
+    """Return the relation id of the table by whose numbers a MAP knows the source's columns, or 0.
+
+    A parent's MAP goes by the topmost parent, so that it knows them in partitions that it has never met.
+    """
+    if not route.parent:
+        return relation_id
+    return next((column.in_root[0] for column in source.columns if column.in_root), 0)
+
+
+def _numbered_columns(route: Route, source: Layout) -> tuple[tuple[int, str], ...]:
+    if not route.parent:
+        return tuple((column.attnum, column.name) for column in source.columns if column.attnum)
+    root = numbering_table(route, source, 0)
+    return tuple(sorted((c.in_root[1], c.name) for c in source.columns if c.in_root and c.in_root[0] == root))
+
+
+def is_rebuilt(route: Route, former: Derivation, source: Layout) -> bool:
+    """Tell whether a new table has the names that the former one's renames involve, and in the same order."""
+    involved = {name for pair in former.renamed for name in pair}
+    before, now = (
+        [name for _, name in columns if name in involved]
+        for columns in (former.source_columns, _numbered_columns(route, source))
+    )
+    return bool(involved) and before == now
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

@@ -80,8 +80,9 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     inputs: tuple[tuple[str, tuple[str, ...]], ...] = field(name="inputs", default=())
     """The source columns that each column is made from, unless it copies the one of its own name."""
     relation_id: int = field(name="relation_id", default=0)
+    """The source table, or its topmost parent if the MAP is a parent's."""
     source_columns: tuple[tuple[int, str], ...] = field(name="source_columns", default=())
-    """The source table's columns by number, as `renamed` knows them. They show a rename that was lost."""
+    """That table's columns by number, as `renamed` knows them. They show a rename that was lost."""
 
     def inputs_of(self, column: str) -> tuple[str, ...]:
         return next((sources for name, sources in self.inputs if name == column), (column,))

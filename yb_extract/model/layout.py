@@ -46,6 +46,11 @@ class Column(Struct, frozen=True):
     Release 0.1.0 wrote neither this field nor `plain_type`.
     """
     mask: Mask | None = field(name="mask", default=None)
+    in_root: tuple[int, int] | None = field(name="in_root", default=None)
+    """For a partition's column: the relation id of its topmost parent, and the column's number there.
+
+    Partitions number their columns each in its own way, so only this tells which of them are the same.
+    """
 
     @property
     def money_decimals(self) -> int:

@@ -12,7 +12,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following, numbering_table
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.model.causes import GapCause
@@ -50,7 +50,7 @@ class MappingStage:
         self._replicat, self._stored, self._spans = replicat, stored, spans
         self._tables: dict[Name, dict[Name, DerivedTable]] = {}
         """The derived tables of each source that has any."""
-        self._renames = FollowedRenames(stored, self._tables)
+        self._renames = FollowedRenames(stored)
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None
@@ -227,7 +227,7 @@ class MappingStage:
             has_lost_renames = (
                 is_unannounced
                 and stored
-                and stored.relation_id == event.relation_id
+                and stored.relation_id == numbering_table(route, source, event.relation_id)
                 and after_lost_renames(route, stored, source)
             )
             if not (table and table.source.columns) or has_lost_renames:
@@ -235,7 +235,7 @@ class MappingStage:
             elif table.source != source:
                 table = table.after(source, position)
             tables[name] = table
-            self._renames.note(table, event)
+            self._renames.note(table)
         if tables:
             self._tables[source.qualified_name] = tables
         return list(tables.values())

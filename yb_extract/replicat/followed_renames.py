@@ -5,12 +5,18 @@ a trail that has lost its records of them.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of
+from yb_extract.mapping.derived_table import (
+    DerivedTable,
+    after_lost_renames,
+    fingerprint_of,
+    is_rebuilt,
+    numbering_table,
+)
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.derived import Derivation, derived_name, ended_name, has_ended, source_of
 from yb_extract.model.layout import Layout
@@ -20,12 +26,10 @@ from yb_extract.trail.state import TableState
 
 
 class FollowedRenames:
-    """Shares a `MappingStage`'s stored derivations, and its present derived tables by their source."""
+    """Shares a `MappingStage`'s stored derivations."""
 
-    def __init__(
-        self, stored: dict[Name, Derivation], tables: Mapping[Name, Mapping[Name, DerivedTable]]
-    ) -> None:
-        self._stored, self._tables = stored, tables
+    def __init__(self, stored: dict[Name, Derivation]) -> None:
+        self._stored = stored
         in_order = sorted((each for each in stored.values() if each.since), key=attrgetter("since"))
         self._by_relation = {(each.relation_id, each.fingerprint): _with_renames(each) for each in in_order}
         """What each MAP last knew of each source table, whatever its name and its TARGET were."""
@@ -36,26 +40,26 @@ class FollowedRenames:
         if event.partition_of:
             self._partitions[event.partition_of[-1]].add(event.layout.qualified_name)
 
-    def note(self, table: DerivedTable, event: TableEvent) -> None:
-        """Remember what a copy has followed, as of this event of its source."""
-        self._stored[table.name] = table.derivation
-        self._by_relation[event.relation_id, table.derivation.fingerprint] = table.derivation
+    def note(self, table: DerivedTable) -> None:
+        """Remember what a copy has followed."""
+        self._stored[table.name] = derivation = table.derivation
+        self._by_relation[derivation.relation_id, derivation.fingerprint] = derivation
 
     def begin(
         self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
     ) -> DerivedTable:
         """Compile a copy for a layout that does not follow from the one before, as a table's first."""
-        source, sibling = event.layout, self._of_same_table(route, stored, event)
+        source, relation_id = event.layout, numbering_table(route, event.layout, event.relation_id)
+        sibling = self._of_same_table(route, stored, source, relation_id)
         name = derived_name(source.qualified_name, route.target, route.parent)
         former = stored or self._stored.get(ended_name(name))
-        if former and source.columns and former.relation_id not in (0, event.relation_id):
+        if former and source.columns and relation_id and former.relation_id not in (0, relation_id):
             former = _with_renames(former)
-            sibling = sibling or (former if _is_rebuilt(former, source) and not route.parent else None)
+            sibling = sibling or (former if is_rebuilt(route, former, source) else None)
             if stored:  # its table's drop may have been lost
                 stored = self._stored[name] = without_renames(former)
         if not (sibling or (is_resumed and stored and not stored.problem)):
-            sibling = self._of_present_partition(route, event)
-            sibling = sibling or latest_sibling(route, source, self._stored, self._relatives(event))
+            sibling = latest_sibling(route, source, self._stored, self._relatives(event))
         if stored and event.state != TableState.NOT_CAPTURED:
             stored = replace(stored, last_renamed=())
         table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
@@ -63,24 +67,14 @@ class FollowedRenames:
             table.gap_reason = table.problem
         return table
 
-    def _of_same_table(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
+    def _of_same_table(
+        self, route: Route, stored: Derivation | None, source: Layout, relation_id: int
+    ) -> Derivation | None:
         """Return what this MAP has followed of the table under any name, with the renames that were lost."""
-        key = event.relation_id, fingerprint_of(route, event.layout)
+        key = relation_id, fingerprint_of(route, source)
         is_own = stored and (stored.relation_id, stored.fingerprint) == key and not stored.last_renamed
         known = stored if is_own else self._by_relation.get(key)
-        if not (known and event.relation_id):
-            return None
-        moved = after_lost_renames(route, known, event.layout)
-        return moved or (known if known.renamed and not known.problem else None)
-
-    def _of_present_partition(self, route: Route, event: TableEvent) -> Derivation | None:
-        """Return what a partition with the same columns has followed. One that has left may be outdated."""
-        names = set(event.layout.column_names)
-        for other in self._partitions[event.partition_of[-1]] if route.parent else ():
-            table = self._tables.get(other, {}).get(derived_name(other, route.target, route.parent))
-            if table and not table.problem and set(table.source.column_names) == names:
-                return table.derivation
-        return None
+        return (after_lost_renames(route, known, source) or known) if known and relation_id else None
 
     def _relatives(self, event: TableEvent) -> set[Name]:
         """Return the sources that have had the same columns as the event's table, itself included."""
@@ -93,10 +87,14 @@ def latest_sibling(
 ) -> Derivation | None:
     """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names."""
     present, found = set(source.column_names), []
-    for name, derivation in stored.items():
-        if not ((renamed := derivation.renamed or derivation.last_renamed) and derivation.since):
+    root = numbering_table(route, source, 0)
+    for name, each in stored.items():
+        if not ((renamed := each.renamed or each.last_renamed) and (since := each.since)):
             continue
+        derivation = replace(each, renamed=renamed)
         is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
+        if is_partition and root and derivation.relation_id not in (0, root):
+            is_partition = is_rebuilt(route, derivation, source)
         is_relative = source_of(name) in relatives and present.isdisjoint(dict(renamed))
         is_relative = is_relative and (
             has_ended(name) or derivation.fingerprint == fingerprint_of(route, source)
@@ -106,15 +104,8 @@ def latest_sibling(
             and not derivation.problem
             and present.issuperset(dict(renamed).values())
         ):
-            found.append((derivation.since, replace(derivation, renamed=renamed)))
+            found.append((since, derivation))
     return max(found, key=lambda pair: pair[0])[1] if found else None
-
-
-def _is_rebuilt(former: Derivation, source: Layout) -> bool:
-    """Tell whether a new table has the names that the former one's renames involve, and in the same order."""
-    involved = {name for pair in former.renamed for name in pair}
-    before = [name for _, name in former.source_columns if name in involved]
-    return bool(involved) and before == [name for name in source.column_names if name in involved]
 
 
 def _with_renames(derivation: Derivation) -> Derivation:

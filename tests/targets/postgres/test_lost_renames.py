@@ -96,3 +96,30 @@ def test_a_new_partition_goes_by_a_present_one_and_not_by_one_that_was_dropped(p
         pg_replicat.source.sql(step)
         pg_replicat.sync()
     assert pg_replicat.target.sql("SELECT shown FROM t") == [("shown",)] * 2
+
+
+@pytest.mark.parametrize(
+    "partition",
+    [
+        PARTITION,
+        "CREATE TABLE p2 (v text, id int PRIMARY KEY, w text); ALTER TABLE t ATTACH PARTITION p2 DEFAULT",
+    ],
+    ids=["created", "attached in another order"],
+)
+def test_in_a_new_partition_when_no_earlier_one_has_shown_the_swap(pg_replicat, partition):
+    begin(pg_replicat, PARTITIONED, COLMAP.format("t"))
+    pg_replicat.source.sql(f"{SWAP}; DROP TABLE p1; {partition}; {ROW.format(2)}")
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT shown FROM t") == [("shown",)]
+
+
+@pytest.mark.parametrize("name", ["p1", "p2"])
+@pytest.mark.parametrize("columns", ["v text, w text", "w text, v text"], ids=["as at first", "as swapped"])
+def test_in_a_parent_that_was_made_again_after_a_swap(pg_replicat, columns, name):
+    begin(pg_replicat, PARTITIONED, COLMAP.format("t"))
+    again = f"DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, {columns}) PARTITION BY LIST (id)"
+    for step in (SWAP, f"{again}; CREATE TABLE {name} PARTITION OF t DEFAULT; {ROW.format(2)}"):
+        pg_replicat.source.sql(step)
+        pg_replicat.sync(expect=(0, 3))  # it may ask for a load
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT shown FROM t") == [("shown",)]

@@ -13,6 +13,7 @@ from yb_extract.postgres.catalog.tables import CatalogColumn, CatalogTable
 from yb_extract.postgres.replication.pgoutput import WireColumn
 
 _TEXT, _VARCHAR = 25, 1043
+_UNKNOWN = False, None, None
 
 
 def is_numbered(layout: Layout) -> bool:
@@ -72,9 +73,9 @@ def from_wire(
     for column, attnum in zip(wire, attnums, strict=True):
         known = by_attnum.get(attnum or 0)
         type_name = type_names.get((column.type_oid, column.type_modifier), "")
-        not_null, default = (known.not_null, known.default) if known else (False, None)
-        facts = attnum, not_null, default, *by_type.get(column.type_oid, ("", None))
-        columns.append(Column(column.name, column.type_oid, column.type_modifier, type_name, *facts))
+        not_null, default, in_root = (known.not_null, known.default, known.in_root) if known else _UNKNOWN
+        facts = type_name, attnum, not_null, default, *by_type.get(column.type_oid, ("", None))
+        columns.append(Column(column.name, column.type_oid, column.type_modifier, *facts, in_root=in_root))
     return tuple(columns)
 
 

@@ -41,6 +41,7 @@ class CatalogColumn(Struct, frozen=True, array_like=True):
     money: Money | None = None
     inputs: tuple[int, ...] = ()
     """The numbers of the columns that a generated one is computed from."""
+    in_root: tuple[int, int] | None = None
 
 
 class _TableFacts(Struct, frozen=True):
@@ -311,7 +312,7 @@ def _tables(
         return CatalogTable(
             **{name: getattr(table, name) for name in _TableFacts.__struct_fields__},
             lineage=tuple((member.schema, member.name) for member in family),
-            columns=sent,
+            columns=_numbered_in(family[-1], sent) if family[1:] else sent,
             unsent_attnums=frozenset(c.attnum for c in table.columns) - {c.attnum for c in sent},
             unique_keys=tuple(sorted(set(table.unique_indexes.values()) - {table.key})),
             generated=tuple(c.name for c in table.columns if c.generation and c not in sent),
@@ -374,6 +375,11 @@ def _membership(
     as_root = publication.pubviaroot and len(family) > 1 and bool(publication.puballtables or indirect)
     stamp = f"{publication.id}@{publication.version}/{','.join(route)}"
     return _Membership(publication, stamp, own[0] if own else None, as_root)
+
+
+def _numbered_in(root: _Table, columns: tuple[CatalogColumn, ...]) -> tuple[CatalogColumn, ...]:
+    numbers = {column.name: (root.relation_id, column.attnum) for column in root.columns}
+    return tuple(replace(column, in_root=numbers.get(column.name)) for column in columns)
 
 
 def _key_columns(parent: _Table) -> tuple[str, ...]:
