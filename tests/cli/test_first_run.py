@@ -64,6 +64,18 @@ def test_init_writes_no_password_and_registers_only_if_told_to(home):
     home.run("register", "EXT1", env={"SOURCEDB_PASSWORD": "s3cr'et"})
 
 
+def test_init_can_be_repeated_until_a_file_is_edited(home):
+    assert home.init(stdin="n\n").stdout.endswith("Next: yb-extract register EXT1\n")
+    files = home.files()
+    home.init("--yes", target=f"{home.target.url}_other", expect=2)
+    for _ in range(2):
+        assert home.init("--yes").stdout.endswith("EXT1 is registered.\nNext: yb-extract start all\n")
+    assert home.files() == files
+    (home.path / "params" / "EXT1.prm").write_text("-- mine")
+    assert "EXT1.prm is there already" in " ".join(home.init("--yes", expect=2).stderr.split())
+    assert (home.path / "params" / "EXT1.prm").read_text() == "-- mine"
+
+
 @pytest.mark.parametrize("side", ["source", "target"])
 def test_init_leaves_nothing_if_a_server_cannot_be_reached(home, side):
     said = home.init("--yes", expect=3, **{side: f"{home.source.url}_not_there"}).stderr

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from textwrap import shorten
 from typing import Annotated
 
@@ -51,14 +52,15 @@ def init(
         raise YbxError(Code.USAGE, "--migrate needs a database as --target")
     if target == source:
         raise YbxError(Code.USAGE, "--source and --target are the same")
-    if taken := texts.keys() & home.groups():
-        fix = "edit it, and run `yb-extract check` and `register`; or choose another folder with --home"
-        raise YbxError(Code.USAGE, f"{home.parameter_file(min(taken))} is there already", fix)
+    there = {name: home.parameter_file(name) for name in sorted(texts.keys() & home.groups())}
+    for name, path in there.items():
+        _require_text(path, texts[name])
     secrets = {name: value for server in servers for name, value in server.secrets.items()}
     os.environ.update(secrets)
 
     with ExitStack() as unless_reached:
-        files = [_write(home, name, text, unless_reached) for name, text in texts.items()]
+        paths = [there.get(name) or _write(home, name, text, unless_reached) for name, text in texts.items()]
+        files = [str(path.relative_to(home.path)) for path in paths]
         extract = ExtractGroup.load(home, EXTRACT_NAME)
         replicat = ReplicatGroup.load(home, REPLICAT_NAME) if target else None
         facts, findings = asyncio.run(check_source(extract))
@@ -89,13 +91,22 @@ def init(
     return Report(document, lines, found_problem=not is_ready)
 
 
-def _write(home: Home, name: str, text: str, undo: ExitStack) -> str:
+def _write(home: Home, name: str, text: str, undo: ExitStack) -> Path:
     path = home.path / "params" / f"{name}.prm"
     with file_errors("write", path):
         make_folder(path.parent)
         replace_file(path, text.encode())
     undo.callback(path.unlink)
-    return str(path.relative_to(home.path))
+    return path
+
+
+def _require_text(path: Path, text: str) -> None:
+    """Refuse a file unless the same command wrote it, as before its user fixed what the checks had found."""
+    with file_errors("read", path):
+        is_same = path.read_bytes() == text.encode()
+    if not is_same:
+        fix = "edit it, and run `yb-extract check` and `register`; or choose another folder with --home"
+        raise YbxError(Code.USAGE, f"{path} is there already, with other settings", fix)
 
 
 async def _reach(replicat: ReplicatGroup) -> str:
