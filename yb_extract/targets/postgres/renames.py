@@ -28,12 +28,13 @@ from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
 
-_INDEXES_AND_SEQUENCES = """
+_KEYS_AND_SEQUENCES = """
     SELECT relname FROM pg_class WHERE oid IN (
-        SELECT indexrelid FROM pg_index WHERE indrelid = {0:d} UNION ALL
+        SELECT conindid FROM pg_constraint WHERE conrelid = {0:d} AND contype IN ('p', 'u', 'x') UNION ALL
         SELECT objid FROM pg_depend
         WHERE (classid, refclassid, refobjid) = ('pg_class'::regclass, 'pg_class'::regclass, {0:d})
-          AND deptype IN ('a', 'i')) AND relkind IN ('i', 'I', 'S')"""
+          AND deptype IN ('a', 'i') AND objid IN (SELECT seqrelid FROM pg_sequence))"""
+"""The parts of a table that are named after it. Another index keeps its name until a twin needs that."""
 
 
 class TableRenames:
@@ -173,7 +174,7 @@ class TableRenames:
             log.warning(
                 "%s is kept as %s, since its name is needed", table.display_name, display_name(*aside)
             )
-            rows = await self._transaction.connection.query(_INDEXES_AND_SEQUENCES.format(table.oid))
+            rows = await self._transaction.connection.query(_KEYS_AND_SEQUENCES.format(table.oid))
             parts = {part or "": aside_name(part or "", table.oid) for [part] in rows}
             statements = [_renaming((schema, old), new) for old, new in parts.items() if old != new]
         if copy and is_departed and not copy.keeps_target:

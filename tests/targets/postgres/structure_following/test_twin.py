@@ -325,3 +325,39 @@ def test_a_relative_keeps_a_column_whose_name_goes_to_a_new_one(pg_replicat, set
         assert "RENAME" not in statements or "DETACH" not in log
         for query in ("SELECT id, a, b FROM p ORDER BY id", "SELECT id, a FROM q ORDER BY id"):
             assert replicat.target.sql(query) == source.sql(query)
+
+
+def test_a_table_that_is_left_behind_yields_the_names_of_its_indexes(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v int); CREATE INDEX by_v ON t (v); INSERT INTO t VALUES (1)",
+        "CREATE TABLE hidden (id int PRIMARY KEY)",  # so that a missing table need not have been dropped
+    )
+    replicat.extract.register(f"{LOADED}\nTABLEEXCLUDE public.hidden")
+    replicat.configure("DDL INCLUDE ALL").sync()
+    source.sql(
+        "ALTER TABLE t RENAME TO u",
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots"
+        " WHERE database = current_database()",
+    )
+    replicat.extract.run("recover", "--yes")
+    replicat.sync()
+    indexes = "SELECT indexname FROM pg_indexes WHERE tablename = 'u' ORDER BY 1"
+    assert replicat.target.sql(indexes) == [("by_v",), ("t_pkey",)]
+    assert replicat.target.rows("t") == replicat.target.rows("u") == source.rows("u")
+
+
+def test_the_dba_s_index_keeps_its_name_when_its_table_is_renamed_aside(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v int); CREATE INDEX by_v ON t (v); CREATE TABLE n (LIKE t)",
+        "ALTER TABLE n ADD PRIMARY KEY (id)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure("DDL INCLUDE ALL").sync()
+    replicat.target.sql("CREATE INDEX mine ON t (v, id)")
+    source.sql("DROP TABLE t; ALTER TABLE n RENAME TO t; CREATE INDEX by_v ON t (v)")
+    replicat.sync()
+    holder = "SELECT tablename FROM pg_indexes WHERE indexname = '{}'".format
+    assert replicat.target.value(holder("by_v")) == "t"
+    assert replicat.target.value(holder("mine")).startswith("t_old_")

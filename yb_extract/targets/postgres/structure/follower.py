@@ -237,7 +237,8 @@ class StructureFollower:
     async def _facts(self, *, is_tightening: bool, needed: Iterable[str] = ()) -> TargetFacts:
         transaction, server, lineage = self._transaction, self._transaction.server, self._wanted.lineage
         streamed, unready, keys = set[Name](), set[Name](), dict[Name, frozenset[str]]()
-        for copy in transaction.copies.values():
+        copies = list(transaction.copies.values())
+        for copy in copies:
             is_captured = copy.state != TableState.NOT_CAPTURED
             if copy.target and (is_captured or copy.table_oid or (copy.cause and copy.cause.frees_name)):
                 route = self._replicat.routes.route(copy.source)
@@ -260,6 +261,7 @@ class StructureFollower:
             "" if server.silences_triggers else server.grant_to_silence_triggers,
             has_policies and bool(await transaction.connection.query(bypass)),
             server.role,
+            {c.target for c in copies if c.target and c.table_oid and c.state == TableState.NOT_CAPTURED},
         )
 
     async def _after_run(self, *, is_tightened: bool = False) -> None:

@@ -133,6 +133,9 @@ class Removals:
         missing = (self._wanted.objects[id] for id in matching.wanted.watched - matching.found.keys())
         claims = {_slot(replace(matching.found[key], schema=s, name=n)) for key, (s, n) in moves.items()}
         claims |= {_slot(o) for o in missing if o.kind in TYPES or self._facts.is_tightening}
+        for found in self._left_behind():
+            if _slot(found) in claims and _slot(found) not in holders:
+                yield self._rename(found.id, found, replace(found, name=_aside(found.name, found)))
         current = dict(matching.found)
         for key in sorted(holders[slot] for slot in claims & holders.keys() if slot):
             found = current[key]
@@ -141,6 +144,12 @@ class Removals:
                 yield self._rename(key, found, current[key])
         for key, (schema, new) in moves.items():
             yield self._rename(key, current[key], replace(current[key], schema=schema, name=new))
+
+    def _left_behind(self) -> Iterator[SchemaObject]:
+        """Yield the indexes of the tables that only the target still has. They may have lost their links."""
+        for name in self._facts.departed:
+            if (table := self._actual.tables.get(name)) and name not in self._wanted.tables:
+                yield from self._actual.parts(table, *INDEXED)
 
     def _due_name(self, key: str, link: Link) -> tuple[str, str] | None:
         subject, found, facts = self._wanted.objects[key], self._matching.found[key], self._facts

@@ -33,6 +33,8 @@ class TargetFacts:
     bypasses_policies: bool = False
     role: str = ""
     """The role that we run as, which owns what we create."""
+    departed: Collection[Name] = ()
+    """The tables that we have kept although their sources have left the trail."""
 
 
 @dataclass(frozen=True)
