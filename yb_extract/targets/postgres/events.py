@@ -100,7 +100,8 @@ class TableEvents:
         was_keyed = bool(copy.layout.key)
         old_key, had_unique_keycols = copy.staged_key, self._has_unique_keycols(copy)
         copy.follow(event)
-        tables.tell_copies_left_behind(event)
+        for left_behind in tables.left_behind.follow(event):
+            tables.note(left_behind)
         tables.follow_parents(copy, event.partition_of)
         if copy.staging and copy.staged_key != old_key:
             await self._rekey(copy, event.position, was_keyed=was_keyed)

@@ -109,7 +109,7 @@ class TableRenames:
             departed.lost_name = departed.source
             departed.layout, departed.keeps_target = replace(departed.layout, table=name), True
             self._tables.put(departed, own)
-            self._tables.note_if_left_behind(departed)
+            self._tables.left_behind.add(departed)
 
     async def finish(self) -> None:
         """Rename the tables of the copies that have moved. One that cannot be renamed is kept, as it is."""

@@ -4,25 +4,22 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Code
 from yb_extract.mapping.map_rules import Route
-from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import are_siblings
 from yb_extract.model.names import Name
 from yb_extract.model.refusals import Discards, Refusal
 from yb_extract.model.row_batch import RowBatch, last_position
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
-from yb_extract.replicat.later_blocks import gets_name
 from yb_extract.replicat.table_condition import TableCondition
-from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.doubts import Doubts
 from yb_extract.targets.postgres.former_copies import FormerCopies
 from yb_extract.targets.postgres.heirs import find_heirs
+from yb_extract.targets.postgres.left_behind import LeftBehindCopies
 from yb_extract.targets.postgres.load import checksum_checks, merge, staging
 from yb_extract.targets.postgres.load.staged_rows import StagingDestination
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
@@ -54,10 +51,7 @@ class TargetTables:
         self._rerouted: list[TableCopy] = []
         """The copies that have left rows in a table which their MAP no longer names."""
         self.former = FormerCopies(transaction)
-        self._left_behind: defaultdict[int | Name | None, dict[int, TableCopy]] = defaultdict(dict)
-        """The ended copies that keep their tables, by their sources' ids and by the names that they lost."""
-        for copy in self.copies.values():
-            self.note_if_left_behind(copy)
+        self.left_behind = LeftBehindCopies(self.copies.values())
         self.doubts = Doubts(transaction, self.note_discards)
         self.unsettled = set(self.copies)
         """The copies for which something may be due at the next commit."""
@@ -150,8 +144,8 @@ class TargetTables:
         assert route, "only a mapped table is written"
         return replace(route, target=copy.target) if copy.target and copy.target != route.target else route
 
-    async def resume(self) -> None:
-        """Update the copies for what has changed since the last session, in the MAPs or on the target."""
+    async def follow_routes(self) -> None:
+        """Give each stored copy the target that its MAP names now."""
         await self.former.read()
         heirs = find_heirs(self.copies, self._replicat.routes)
         own_rows = dict(self._applier.own_rows)
@@ -166,59 +160,6 @@ class TargetTables:
             self._rerouted += [copy] if copy.provenance.table not in (None, copy.target) else []
         for former, heir in heirs:
             self.put(heir, own_rows.get(former))
-        used = [copy for copy in self.copies.values() if copy.table_oid]
-        await self._transaction.read_tables([copy.target for copy in used if copy.target])
-        await self._find_renamed(used)
-        staged = [copy for copy in self.copies.values() if copy.staging]
-        await self._transaction.read_tables([(SCHEMA, copy.staging) for copy in staged])
-        for copy in used:
-            if copy.is_written and copy.target:
-                await self._find_again(copy, copy.target)
-        for copy in staged:
-            if copy.staging and (SCHEMA, copy.staging) not in self.evolution.tables:
-                self.mark_stale(copy, "the table that gathered its load was dropped; it needs a reload")
-        for copy in self.copies.values():
-            if copy.has_foreign_rows and copy.table_oid:
-                self._applier.own_rows.setdefault(copy.source, RowChecksum())
-            if copy.staging and not copy.staged_columns:
-                converted = staging.name_for(self._replicat.name, copy.staging)
-                await staging.convert(self._transaction, copy, converted)
-            if refusal := self._transaction.memory.refused_merges.pop(copy.source, None):
-                copy.merge = None  # the DBA may have changed rows since the differences were found
-                copy.is_staging_unfit = True
-                self.note(copy)
-                if copy.is_load_staged:
-                    self.hold_merge(copy, refusal)
-
-    async def _find_renamed(self, copies: list[TableCopy]) -> None:
-        """Find the tables that we were renaming, and those that a DBA has renamed as the source will."""
-        known, replicat = self._transaction.tables, self._replicat
-        lost = [c for c in copies if c.target not in known or known[c.target].oid != c.table_oid]
-        names = await catalog.names_of(self._connection, [copy.table_oid for copy in lost])
-        for copy in lost:
-            if not (name := names.get(copy.table_oid)):
-                continue
-            is_ours = copy.renamed_from or name[1] == catalog.aside_name(name[1], copy.table_oid)
-            if not is_ours and copy.state != TableState.NOT_CAPTURED:
-                stored = await self._transaction.store.read_position()
-                after, seconds = stored.position if stored else None, replicat.settings.timeout_seconds
-                is_it = partial(self._is_mapped_to, name)
-                copy.keeps_target = await gets_name(replicat.trail, after, seconds, copy.source, is_it)
-            if is_ours or copy.keeps_target:
-                self.retarget(copy, name)
-                await self._transaction.read_tables([name])
-
-    def _is_mapped_to(self, target: Name, source: Name) -> bool:
-        return (route := self._replicat.routes.route(source)) is not None and route.target == target
-
-    async def _find_again(self, copy: TableCopy, target: Name) -> None:
-        table = self.evolution.tables.get(target)
-        if table and table.oid != copy.table_oid:
-            is_empty = table.is_writable and not await catalog.has_rows(self._connection, copy.part_of(table))
-            table = None if is_empty else await self.claim_table(copy, target)
-        if table is None:
-            copy.forget_target()
-            self.mark_stale(copy, "its target table was dropped, so it needs a load")
 
     def copy_of(self, event: TableEvent) -> TableCopy:
         """Return the copy of the event's table, which is new at its first event."""
@@ -261,21 +202,7 @@ class TargetTables:
             )
         copy.enter(condition)
         self.note(copy)
-        self.note_if_left_behind(copy)
-
-    def note_if_left_behind(self, copy: TableCopy) -> None:
-        for source in (copy.provenance.relation_id, copy.lost_name) if _is_left_behind(copy) else ():
-            self._left_behind[source][id(copy)] = copy
-
-    def tell_copies_left_behind(self, event: TableEvent) -> None:
-        """Pass a table's masks and exclusions on to the copies that it, or its name, has left behind."""
-        name = event.layout.qualified_name
-        sources = (event.relation_id, name) if event.relation_id else ()
-        for copy in [copy for source in sources for copy in self._left_behind.get(source, {}).values()]:
-            if _is_left_behind(copy) and copy.source != name:
-                copy.begin_provenance()
-                copy.provenance.follow(event)
-                self.note(copy)
+        self.left_behind.add(copy)
 
     def mark_stale(self, copy: TableCopy, reason: str) -> None:
         """Mark a table stale and stop writing it, when the Replicat itself finds that it needs a load."""
@@ -445,9 +372,3 @@ class TargetTables:
         if copy.source in self._transaction.changed:
             self.unsettled.add(copy.source)
         return destination
-
-
-def _is_left_behind(copy: TableCopy) -> bool:
-    """Tell whether a copy has ended and kept its table, while its source or its name may go on without it."""
-    goes_on = copy.lost_name is not None or copy.cause is not GapCause.DROPPED
-    return copy.state == TableState.NOT_CAPTURED and bool(copy.table_oid) and goes_on

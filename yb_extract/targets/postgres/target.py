@@ -27,6 +27,7 @@ from yb_extract.targets.postgres.loop_guard import LoopGuard
 from yb_extract.targets.postgres.premade.first_start import choose_start
 from yb_extract.targets.postgres.refused.retries import Retries
 from yb_extract.targets.postgres.reports import TableReports
+from yb_extract.targets.postgres.resumption import resume
 from yb_extract.targets.postgres.schema import deferred_ddl
 from yb_extract.targets.postgres.structure.follower import StructureFollower
 from yb_extract.targets.postgres.tables import TargetTables
@@ -111,7 +112,7 @@ class DatabaseTarget:
             await redeem_receipts(self._transaction)
             stored = await store.read_position()
         await self._follower.open(stored.position if stored else None)
-        await self._tables.resume()
+        await resume(self._transaction, self._tables)
         await self._follower.resume(refused_merges)
         await self._finish(is_first=True)
         return await store.read_position()

@@ -21,9 +21,11 @@ from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import Destination
 from yb_extract.targets.postgres.connection import TargetServer
-from yb_extract.targets.postgres.load import checksum_checks, merge_sql, paging, staging, summing
+from yb_extract.targets.postgres.load import checksum_checks, merge_sql, merge_terms, paging, staging, summing
+from yb_extract.targets.postgres.load.difference_sql import DifferenceSql
 from yb_extract.targets.postgres.load.merge_progress import MergeProgress
-from yb_extract.targets.postgres.load.merge_sql import DifferenceKind, MergeSql, Span, within
+from yb_extract.targets.postgres.load.merge_sql import MergeSql
+from yb_extract.targets.postgres.load.merge_terms import DifferenceKind, Span, within
 from yb_extract.targets.postgres.load.staged_rows import IS_PARTIAL
 from yb_extract.targets.postgres.load.unmerged import EARLY_CHANGE
 from yb_extract.targets.postgres.table_state import TableCopy
@@ -47,11 +49,11 @@ async def prepare(transaction: TargetTransaction, copy: TableCopy) -> None:
         phase=_PREPARING, done=old.done, saves_removed_rows=old.saves_removed_rows, removed=old.removed
     )
     create = staging.create_work_table
-    await create(transaction, copy, f"{copy.staging}_seen", merge_sql.SEEN_COLUMNS, "n")
-    await create(transaction, copy, f"{copy.staging}_diff", merge_sql.DIFF_COLUMNS, "digest")
+    await create(transaction, copy, f"{copy.staging}_seen", merge_terms.SEEN_COLUMNS, "n")
+    await create(transaction, copy, f"{copy.staging}_diff", merge_terms.DIFF_COLUMNS, "digest")
     if not copy.displaced:  # it outlives a merge that is given up, because it may hold rows
         name = staging.name_for(transaction.replicat.name, copy.source)
-        await create(transaction, copy, name, merge_sql.DISPLACED_COLUMNS)
+        await create(transaction, copy, name, merge_terms.DISPLACED_COLUMNS)
         copy.displaced = name
     progress.phase = _READING_TARGET
     await transaction.step(copy)
@@ -113,7 +115,7 @@ class Merge:
         self._copy = copy
         self._destination = destination
         self._position = position
-        self._sql = MergeSql(copy, destination)
+        self._finding, self._sql = DifferenceSql(copy, destination), MergeSql(copy, destination)
         self.progress = copy.merge
         _, self.form = checksum_checks.summed_fields(transaction, copy, destination)
         """An empty checksum, which says how the merge sums the keys that it adds and removes."""
@@ -133,7 +135,7 @@ class Merge:
             keys = summing.key_sum(self.form, summing.columns_of(table))
             [self.progress.key_sum] = await summing.sum_table(self._transaction, table, [keys])
             await self._transaction.applier.begin()
-        can_look_up = self._sql.has_same_ids and self._sql.can_probe
+        can_look_up = self._finding.has_same_ids and self._finding.can_probe
         if can_look_up and await paging.read_key(self._connection, self._destination.table):
             await self._match_by_key()
         elif not await self._match_at_once():
@@ -144,14 +146,14 @@ class Merge:
         copy = self._copy
         async for step in staging.steps(self._transaction, copy):
             rows = f"{step} AND {IS_PARTIAL}"
-            if await self._connection.query(f"SELECT FROM {self._sql.staging} s WHERE {rows} LIMIT 1"):
+            if await self._connection.query(f"SELECT FROM {self._finding.staging} s WHERE {rows} LIMIT 1"):
                 if copy.derivation.soft_delete or not copy.is_truncated:
-                    await self._run([self._sql.complete(rows)])
+                    await self._run([self._finding.complete(rows)])
                 await staging.discard_partial_rows(self._transaction, copy, self._position, step)
 
     async def _match_by_key(self) -> None:
         """Look each row of the target up among the staged ones, and then find those that it lacks."""
-        progress, statements = self.progress, self._sql
+        progress, statements = self.progress, self._finding
         async for condition in self._target_steps():
             exact, by_text = statements.match_target(condition)
             if (counts := await self._try_to_count(exact)) is None:
@@ -172,7 +174,7 @@ class Merge:
         has_begun = progress.phase != _READING_TARGET or progress.target_rows
         if has_begun or self._transaction.dialect.expires_snapshots:
             return False
-        counts = await self._try_to_count(self._sql.compare(None))
+        counts = await self._try_to_count(self._finding.compare(None))
         if counts is not None:
             progress.target_rows, progress.phase = counts.pop("target"), _FOUND
             self._note(counts)
@@ -180,7 +182,7 @@ class Merge:
 
     async def _match_by_sorting(self) -> None:
         """Record a checksum of each row of both sides in `seen`, and compare them in the order of ids."""
-        progress, statements = self.progress, self._sql
+        progress, statements = self.progress, self._finding
         async for condition in self._target_steps():
             progress.target_rows += (await self._run([statements.record_target(condition)]))[0]
         if progress.phase == _READING_STAGED:

@@ -17,7 +17,7 @@ from yb_extract.postgres.errors import ServerError, is_about_a_row
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.load import paging
-from yb_extract.targets.postgres.load.merge_sql import within
+from yb_extract.targets.postgres.load.merge_terms import within
 from yb_extract.targets.postgres.load.staged_rows import (
     IS_PARTIAL,
     UNSENT,
