@@ -66,14 +66,17 @@ class DerivedTable:
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
             own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
+        if named.source_columns != source.numbered_columns:
+            own_names = _still_own(own_names, named, source)
         derivation = structs.replace(
             stored,
             renamed=tuple(self._renamed.items()),
             own_names=own_names,
             problem="",
-            relation_id=numbering_table(route, source, 0) or stored.relation_id,
-            source_columns=_numbered_columns(route, source) or stored.source_columns,
         )
+        if numbered := source.numbered_columns:
+            in_root = {"root_id": source.root_id, "root_columns": source.root_columns}
+            derivation = structs.replace(derivation, source_columns=numbered, **in_root)
         try:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
             output = self._output()
@@ -128,15 +131,19 @@ class DerivedTable:
 
     def starting_at(self, position: Position, relation_id: int) -> "DerivedTable":
         """Note the position from which the table follows its source's layouts, and return the table."""
-        known = numbering_table(self.route, self.source, relation_id) or self.derivation.relation_id
+        known = relation_id or self.derivation.relation_id
         self._describe(self.layout, structs.replace(self.derivation, since=position, relation_id=known))
         return self
 
-    def after(self, source: Layout, position: Position) -> "DerivedTable":
-        """Return the table under its source's next layout, with the changes that lead there."""
+    def after(self, source: Layout, position: Position, tree: Derivation | None = None) -> "DerivedTable":
+        """Return the table under its source's next layout, with the changes that lead there.
+
+        `tree` is what the MAP has followed in the partitioned table that the source has joined, if any.
+        """
         if source.number == self.source.number:
             return DerivedTable(self.route, source, self.derivation)
-        stored = structs.replace(following(self.route, self.derivation, source), since=position)
+        followed = following(self.route, self.derivation, source)
+        stored = structs.replace(joined(followed, tree) if tree else followed, since=position)
         later = DerivedTable(self.route, source, stored)
         is_held = self.problem or later.problem
         changes = () if is_held else later.mapping.output_after(self.mapping.output).changes
@@ -351,39 +358,31 @@ def following(route: Route, derivation: Derivation, source: Layout) -> Derivatio
     return structs.replace(derivation, renamed=followed)
 
 
-def after_lost_renames(route: Route, derivation: Derivation, source: Layout) -> Derivation | None:
-    """Return the derivation with the renames that only the same table's column numbers show, if any."""
-    was = dict(derivation.source_columns)
-    now = _numbered_columns(route, source)
+def after_lost_renames(
+    route: Route, derivation: Derivation, source: Layout, *, by_root: bool = False
+) -> Derivation | None:
+    """Return the derivation with the renames that only the column numbers show, if there are any.
+
+    The numbers are those of the same table, or with `by_root` those of the same topmost parent.
+    """
+    was = dict(derivation.root_columns if by_root else derivation.source_columns)
+    now = source.root_columns if by_root else source.numbered_columns
     renames = tuple(ColumnChange("rename", name, was[n]) for n, name in now if was.get(n, name) != name)
     return following(route, derivation, structs.replace(source, changes=renames)) if renames else None
 
 
-def numbering_table(route: Route, source: Layout, relation_id: int) -> int:
-    """Return the relation id of the table by whose numbers a MAP knows the source's columns, or 0.
-
-    A parent's MAP goes by the topmost parent, so that it knows them in partitions that it has never met.
-    """
-    if not route.parent:
-        return relation_id
-    return next((column.in_root[0] for column in source.columns if column.in_root), 0)
+def joined(own: Derivation, tree: Derivation) -> Derivation:
+    """Add to what a MAP has followed in a table what it has followed in the table's fellow partitions."""
+    renamed = dict(tree.renamed) | dict(own.renamed)
+    own_names = tuple(name for name in own.own_names if name in tree.own_names)
+    return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
 
 
-def _numbered_columns(route: Route, source: Layout) -> tuple[tuple[int, str], ...]:
-    if not route.parent:
-        return tuple((column.attnum, column.name) for column in source.columns if column.attnum)
-    root = numbering_table(route, source, 0)
-    return tuple(sorted((c.in_root[1], c.name) for c in source.columns if c.in_root and c.in_root[0] == root))
-
-
-def is_rebuilt(route: Route, former: Derivation, source: Layout) -> bool:
-    """Tell whether a new table has the names that the former one's renames involve, and in the same order."""
-    involved = {name for pair in former.renamed for name in pair}
-    before, now = (
-        [name for _, name in columns if name in involved]
-        for columns in (former.source_columns, _numbered_columns(route, source))
-    )
-    return bool(involved) and before == now
+def _still_own(names: tuple[str, ...], earlier: Derivation, source: Layout) -> tuple[str, ...]:
+    """Return the names that no new column has. One that an assignment hides must stay hidden if renamed."""
+    known = dict(earlier.source_columns)
+    new = {column.name for column in source.columns if column.attnum not in known}
+    return tuple(name for name in names if name not in new)
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

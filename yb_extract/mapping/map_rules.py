@@ -134,7 +134,7 @@ class TableMap:
         rules = list(dict.fromkeys(rules))
         self._allows_rounding, self._gathers_partitions = allows_rounding, gathers_partitions
         self._rules = PatternIndex((rule.source, rule) for rule in rules)
-        self._excludes = PatternSet(excluded).matches
+        self.excludes = PatternSet(excluded).matches
         patterns = {rule.source.exact or rule.source.sample for rule in rules}
         self.has_derived = len(patterns) < len(rules) or any(rule.transforms for rule in rules)
         """Whether any table may have a derived copy."""
@@ -147,11 +147,11 @@ class TableMap:
         return {name for name in self._rules.exact if any(map(is_derived, self._own_copies(name)))}
 
     def mentions(self, name: Name) -> bool:
-        return self._rules.matches(name) or self._excludes(name)
+        return self._rules.matches(name) or self.excludes(name)
 
     def is_chosen(self, name: Name) -> bool:
         """Tell whether a MAP names this very table, or a MAPEXCLUDE matches it."""
-        return name in self._rules.exact or self._excludes(name)
+        return name in self._rules.exact or self.excludes(name)
 
     def unmatched(self, names: Collection[Name]) -> list[Name]:
         """Return the source names in MAP statements that match none of these tables.
@@ -159,14 +159,14 @@ class TableMap:
         Wildcard MAPs are returned only if no MAP or MAPEXCLUDE matches any of the tables, and no exact name
         is missing.
         """
-        missing = [name for name in self._rules.exact if name not in names and not self._excludes(name)]
+        missing = [name for name in self._rules.exact if name not in names and not self.excludes(name)]
         if missing or not names or any(map(self.mentions, names)):
             return missing
         return [(source.schema.spelling, source.table.spelling) for source, _ in self._rules.wild]
 
     def rules(self, name: Name) -> Sequence[MapRule]:
         """Return the MAPs that apply to a table by its own name."""
-        found = [] if self._excludes(name) else self._rules.exact.get(name) or self._rules.matching([name])
+        found = [] if self.excludes(name) else self._rules.exact.get(name) or self._rules.matching([name])
         return [rule for rule in found if rule.source.sample == found[0].source.sample]
 
     def route(self, name: Name, parents: tuple[Name, ...] = ()) -> Route | None:
@@ -186,7 +186,7 @@ class TableMap:
         its rows, a wildcard gives it a plain copy only if they have one too.
         """
         own = self._own_copies(name)
-        if not (parents and self.has_derived and self._gathers_partitions) or self._excludes(name):
+        if not (parents and self.has_derived and self._gathers_partitions) or self.excludes(name):
             return own
         mapped = [parent for parent in parents if self.rules(parent)]
         owners = [parent for parent in mapped if parent in self._rules.exact or parent == mapped[-1]]

@@ -66,7 +66,7 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     last_renamed: tuple[tuple[str, str], ...] = field(name="last_renamed", default=())
     """What `renamed` was when the source lost its name, for a copy that goes on from this one."""
     own_names: tuple[str, ...] = field(name="own_names", default=())
-    """The names that the MAP assigns, and that were no source column's when it was written."""
+    """The names that the MAP assigns, and that no source column has had from its start."""
     dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())
     """The name and type of each column that a table with a `scope` has lost."""
     problem: str = field(name="problem", default="")
@@ -80,9 +80,11 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     inputs: tuple[tuple[str, tuple[str, ...]], ...] = field(name="inputs", default=())
     """The source columns that each column is made from, unless it copies the one of its own name."""
     relation_id: int = field(name="relation_id", default=0)
-    """The source table, or its topmost parent if the MAP is a parent's."""
     source_columns: tuple[tuple[int, str], ...] = field(name="source_columns", default=())
-    """That table's columns by number, as `renamed` knows them. They show a rename that was lost."""
+    """The source table's columns by number, as `renamed` knows them. They show a rename that was lost."""
+    root_id: int = field(name="root_id", default=0)
+    root_columns: tuple[tuple[int, str], ...] = field(name="root_columns", default=())
+    """The same for a partition's topmost parent. They lead to the columns of its other partitions."""
 
     def inputs_of(self, column: str) -> tuple[str, ...]:
         return next((sources for name, sources in self.inputs if name == column), (column,))

@@ -128,6 +128,21 @@ class Layout(Struct, frozen=True):
         return tuple(column.name for column in self.columns)
 
     @property
+    def numbered_columns(self) -> tuple[tuple[int, str], ...]:
+        return tuple((column.attnum, column.name) for column in self.columns if column.attnum)
+
+    @property
+    def root_id(self) -> int:
+        """The relation id of a partition's topmost parent, or 0."""
+        return next((column.in_root[0] for column in self.columns if column.in_root), 0)
+
+    @property
+    def root_columns(self) -> tuple[tuple[int, str], ...]:
+        """The columns by their numbers in that parent."""
+        root_id, placed = self.root_id, ((c.in_root, c.name) for c in self.columns)
+        return tuple(sorted((place[1], name) for place, name in placed if place and place[0] == root_id))
+
+    @property
     def masks(self) -> dict[str, Mask]:
         return {column.name: column.mask for column in self.columns if column.mask}
 

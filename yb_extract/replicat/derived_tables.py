@@ -12,7 +12,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following, numbering_table
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
 from yb_extract.model.causes import GapCause
@@ -218,7 +218,6 @@ class MappingStage:
         """Bring a source's derived tables to the event's layout, and return them."""
         source, position, tables = event.layout, event.position, {}
         earlier = self._tables.pop(source.qualified_name, {})
-        self._renames.meet(event)
         for name, route in self._replicat.routes.copies(source.qualified_name, event.partition_of).items():
             stored, table = self._stored.get(name), earlier.get(name)
             if not route.is_derived or (stored and stored.since and position < stored.since):
@@ -227,13 +226,15 @@ class MappingStage:
             has_lost_renames = (
                 is_unannounced
                 and stored
-                and stored.relation_id == numbering_table(route, source, event.relation_id)
+                and stored.relation_id == event.relation_id
                 and after_lost_renames(route, stored, source)
             )
             if not (table and table.source.columns) or has_lost_renames:
                 table = self._renames.begin(route, stored, event, is_resumed=is_resumed)
             elif table.source != source:
-                table = table.after(source, position)
+                table = table.after(
+                    source, position, self._renames.of_new_tree(route, table.derivation, source)
+                )
             tables[name] = table
             self._renames.note(table)
         if tables:

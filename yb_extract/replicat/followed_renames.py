@@ -4,19 +4,12 @@ A MAP follows its columns through renames. So it must carry them over to a renam
 a trail that has lost its records of them.
 """
 
-from collections import defaultdict
 from collections.abc import Collection
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from yb_extract.mapping.derived_table import (
-    DerivedTable,
-    after_lost_renames,
-    fingerprint_of,
-    is_rebuilt,
-    numbering_table,
-)
+from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of, joined
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.derived import Derivation, derived_name, ended_name, has_ended, source_of
 from yb_extract.model.layout import Layout
@@ -30,36 +23,40 @@ class FollowedRenames:
 
     def __init__(self, stored: dict[Name, Derivation]) -> None:
         self._stored = stored
-        in_order = sorted((each for each in stored.values() if each.since), key=attrgetter("since"))
-        self._by_relation = {(each.relation_id, each.fingerprint): _with_renames(each) for each in in_order}
-        """What each MAP last knew of each source table, whatever its name and its TARGET were."""
-        self._partitions: defaultdict[Name, set[Name]] = defaultdict(set)
-        """The partitions that have been seen under each root."""
+        self._by_relation: dict[tuple[int, str], Derivation] = {}
+        """What each MAP last knew of each source table and each topmost parent, whatever their names."""
+        for each in sorted((each for each in stored.values() if each.since), key=attrgetter("since")):
+            self._index(_with_renames(each))
 
-    def meet(self, event: TableEvent) -> None:
-        if event.partition_of:
-            self._partitions[event.partition_of[-1]].add(event.layout.qualified_name)
+    def _index(self, derivation: Derivation) -> None:
+        for relation_id in filter(None, (derivation.relation_id, derivation.root_id)):
+            self._by_relation[relation_id, derivation.fingerprint] = derivation
 
     def note(self, table: DerivedTable) -> None:
         """Remember what a copy has followed."""
-        self._stored[table.name] = derivation = table.derivation
-        self._by_relation[derivation.relation_id, derivation.fingerprint] = derivation
+        self._stored[table.name] = table.derivation
+        self._index(table.derivation)
 
     def begin(
         self, route: Route, stored: Derivation | None, event: TableEvent, *, is_resumed: bool
     ) -> DerivedTable:
         """Compile a copy for a layout that does not follow from the one before, as a table's first."""
-        source, relation_id = event.layout, numbering_table(route, event.layout, event.relation_id)
-        sibling = self._of_same_table(route, stored, source, relation_id)
+        source, sibling = event.layout, self._of_same_table(route, stored, event)
+        is_same_table = sibling is not None
+        if tree := self.of_new_tree(route, sibling, source):
+            sibling = joined(sibling, tree) if sibling else tree
         name = derived_name(source.qualified_name, route.target, route.parent)
         former = stored or self._stored.get(ended_name(name))
-        if former and source.columns and relation_id and former.relation_id not in (0, relation_id):
+        if former and source.columns and former.relation_id not in (0, event.relation_id):
             former = _with_renames(former)
-            sibling = sibling or (former if is_rebuilt(route, former, source) else None)
+            sibling = sibling or (former if _is_rebuilt(route, former, source) else None)
             if stored:  # its table's drop may have been lost
-                stored = self._stored[name] = without_renames(former)
+                stored = self._stored[name] = replace(without_renames(former), source_columns=())
         if not (sibling or (is_resumed and stored and not stored.problem)):
-            sibling = latest_sibling(route, source, self._stored, self._relatives(event))
+            names = {source.qualified_name, *filter(None, [event.renamed_from])}
+            sibling = latest_sibling(route, source, self._stored, names)
+        if sibling and not is_same_table:
+            sibling = replace(sibling, source_columns=())
         if stored and event.state != TableState.NOT_CAPTURED:
             stored = replace(stored, last_renamed=())
         table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
@@ -67,45 +64,62 @@ class FollowedRenames:
             table.gap_reason = table.problem
         return table
 
-    def _of_same_table(
-        self, route: Route, stored: Derivation | None, source: Layout, relation_id: int
-    ) -> Derivation | None:
+    def _of_same_table(self, route: Route, stored: Derivation | None, event: TableEvent) -> Derivation | None:
         """Return what this MAP has followed of the table under any name, with the renames that were lost."""
-        key = relation_id, fingerprint_of(route, source)
+        key = event.relation_id, fingerprint_of(route, event.layout)
         is_own = stored and (stored.relation_id, stored.fingerprint) == key and not stored.last_renamed
-        known = stored if is_own else self._by_relation.get(key)
-        return (after_lost_renames(route, known, source) or known) if known and relation_id else None
+        known = stored if is_own and event.relation_id else self._by_relation.get(key)
+        return known and (after_lost_renames(route, known, event.layout) or known)
 
-    def _relatives(self, event: TableEvent) -> set[Name]:
-        """Return the sources that have had the same columns as the event's table, itself included."""
-        partitions = self._partitions[event.partition_of[-1]] if event.partition_of else ()
-        return {event.layout.qualified_name, *filter(None, [event.renamed_from]), *partitions}
+    def of_new_tree(self, route: Route, own: Derivation | None, source: Layout) -> Derivation | None:
+        """Return what this MAP has followed in the partitioned table that a source has joined since `own`."""
+        if not source.root_id or (own and own.root_id == source.root_id):
+            return None
+        known = self._by_relation.get((source.root_id, fingerprint_of(route, source)))
+        return known and (after_lost_renames(route, known, source, by_root=True) or known)
 
 
 def latest_sibling(
-    route: Route, source: Layout, stored: dict[Name, Derivation], relatives: Collection[Name] = ()
+    route: Route, source: Layout, stored: dict[Name, Derivation], names: Collection[Name] = ()
 ) -> Derivation | None:
-    """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names."""
-    present, found = set(source.column_names), []
-    root = numbering_table(route, source, 0)
+    """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names.
+
+    It is a copy of a fellow partition, or of a table with one of the `names`.
+    """
+    present, root_id, found = set(source.column_names), source.root_id, []
     for name, each in stored.items():
         if not ((renamed := each.renamed or each.last_renamed) and (since := each.since)):
             continue
         derivation = replace(each, renamed=renamed)
         is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
-        if is_partition and root and derivation.relation_id not in (0, root):
-            is_partition = is_rebuilt(route, derivation, source)
-        is_relative = source_of(name) in relatives and present.isdisjoint(dict(renamed))
-        is_relative = is_relative and (
-            has_ended(name) or derivation.fingerprint == fingerprint_of(route, source)
-        )
-        if (
-            (is_partition or is_relative)
-            and not derivation.problem
-            and present.issuperset(dict(renamed).values())
-        ):
+        if is_partition and root_id and each.root_id not in (0, root_id):
+            is_partition = _is_rebuilt(route, derivation, source)
+        is_relative = source_of(name) in names or 0 != each.root_id == root_id
+        is_relative = is_relative and present.isdisjoint(dict(renamed))
+        is_relative = is_relative and (has_ended(name) or each.fingerprint == fingerprint_of(route, source))
+        if (is_partition or is_relative) and not each.problem and present.issuperset(dict(renamed).values()):
             found.append((since, derivation))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _is_rebuilt(route: Route, former: Derivation, source: Layout) -> bool:
+    """Tell whether a new table has the names that the former one's renames involve, and in the same order.
+
+    A column that an assignment has hidden counts wherever it stands, so that a doubt never reveals it.
+    """
+    rules = [rule.rows for rule in route.rules if rule.rows.column_map and rule.rows.column_map.uses_defaults]
+    assigned = {each.target for rows in rules for each in rows.assignments}
+    if any(was in assigned and now in source.column_names for was, now in former.renamed):
+        return True
+    involved = {name for pair in former.renamed for name in pair}
+    before, now = (
+        [name for _, name in columns if name in involved]
+        for columns in (
+            former.root_columns or former.source_columns,
+            source.root_columns or source.numbered_columns,
+        )
+    )
+    return bool(involved) and before == now
 
 
 def _with_renames(derivation: Derivation) -> Derivation:

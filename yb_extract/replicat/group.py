@@ -72,14 +72,15 @@ class ReplicatGroup(Group):
         The trail has a partition's rows under its own name, so the parent's MAP would miss them.
         """
         routes = self.routes
-        for above in parents if self.settings.is_kafka and routes.has_derived else ():
+        is_free = self.settings.is_kafka and not routes.is_chosen(name)
+        for above in parents if is_free else ():
             is_derived = any(route.is_derived for route in routes.copies(above).values())
-            if is_derived and routes.rules(name) != routes.rules(above) and not routes.is_chosen(name):
-                return YbxError(
-                    Code.TARGET_TABLE_UNSUITABLE,
-                    f"the partition {display_name(*name)} would escape the MAP of {display_name(*above)}",
-                    "a topic takes one table: give the MAP a wildcard that matches the partitions too",
-                )
+            if is_derived and routes.rules(name) != routes.rules(above):
+                fix = "a topic takes one table: give the MAP a wildcard that matches the partitions too"
+                return _escape(name, "MAP", above, fix)
+            if routes.excludes(above) and routes.rules(name):
+                fix = "give it a wildcard that matches the partitions too; or remove it, to send them"
+                return _escape(name, "MAPEXCLUDE", above, fix)
         parent = next(filter(routes.route, parents), None)
         if parent is None or routes.mentions(name):
             return None
@@ -88,3 +89,8 @@ class ReplicatGroup(Group):
             f"{display_name(*parent)} is mapped, but its rows come from its partition {display_name(*name)}",
             f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
         )
+
+
+def _escape(name: Name, keyword: str, parent: Name, fix: str) -> YbxError:
+    message = f"the partition {display_name(*name)} would escape the {keyword} of {display_name(*parent)}"
+    return YbxError(Code.TARGET_TABLE_UNSUITABLE, message, fix)

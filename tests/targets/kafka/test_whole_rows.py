@@ -19,7 +19,7 @@ from yb_extract.model.row_batch import last_position
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.target import StoredPosition
 from yb_extract.targets.kafka.cleanup import Cleanup, vanished_keys
-from yb_extract.targets.kafka.router import outdates_rows
+from yb_extract.targets.kafka.earlier_messages import outdates_rows
 from yb_extract.targets.kafka.target import KafkaTarget
 from yb_extract.trail import TrailReader
 from yb_extract.trail.file import newest_header

@@ -123,3 +123,13 @@ def test_in_a_parent_that_was_made_again_after_a_swap(pg_replicat, columns, name
         pg_replicat.sync(expect=(0, 3))  # it may ask for a load
     pg_replicat.sync()
     assert pg_replicat.target.sql("SELECT shown FROM t") == [("shown",)]
+
+
+def test_an_overwritten_column_that_came_after_the_map_stays_hidden_when_renamed(pg_replicat):
+    begin(pg_replicat, TABLE, "MAP public.t, TARGET public.t, COLMAP (USEDEFAULTS, card = 'x');")
+    add, rename = "ALTER TABLE t ADD card text", "ALTER TABLE t RENAME card TO pan"
+    for step in (add, rename, "INSERT INTO t VALUES (2, 'a', 'b', 'secret')"):
+        pg_replicat.source.sql(step)
+        pg_replicat.sync(expect=(0, 3))  # it may ask for a load
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("TABLE t ORDER BY id") == [(1, "hidden", "shown", "x"), (2, "a", "b", "x")]

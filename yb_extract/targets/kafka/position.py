@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.map_rules import MapRule, TableMap
-from yb_extract.model.derived import Derivation, ended_name
+from yb_extract.model.derived import Derivation, ended_name, has_ended
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name, TablePattern
 from yb_extract.replicat.group import ReplicatGroup
@@ -110,6 +110,8 @@ class SavedPosition(Struct, frozen=True):
 
     The broker cannot tell, since compaction ends before the position is committed.
     """
+    keyings: dict[str, int | None] = field(name="keyings", default_factory=dict)
+    """See `Router.keyings`."""
 
 
 _decode_position: Callable[[bytes], SavedPosition | None] = msgspec.json.Decoder(SavedPosition | None).decode
@@ -147,10 +149,18 @@ class TopicStates:
             self._end_derivation(name)
 
     def _end_derivation(self, name: Name) -> None:
-        if (derivation := self.derivations.pop(name, None)) and (
-            derivation.renamed or derivation.last_renamed
-        ):
-            self.derivations[ended_name(name)] = derivation
+        """Keep what a MAP knew of a table's columns, for the table's next name or its fellow partitions."""
+        if not (derivation := self.derivations.pop(name, None)):
+            return
+        self.derivations.pop(ended_name(name), None)
+        self.derivations[ended_name(name)] = derivation
+        ended = {key: each for key, each in self.derivations.items() if has_ended(key)}
+        latest = {
+            (e.root_id or e.relation_id or key, e.fingerprint): key for key, e in ended.items()
+        }.values()
+        plain = [key for key in latest if not (ended[key].renamed or ended[key].last_renamed)]
+        for key in (ended.keys() - latest).union(plain[:-_MOST_DEPARTED]):
+            del self.derivations[key]
 
     def mark_stale(self, name: Name, reason: str) -> None:
         """Mark the table stale because its topic no longer matches it. A stale table keeps its reason."""

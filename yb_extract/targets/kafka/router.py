@@ -20,6 +20,7 @@ from yb_extract.model.names import Name
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.postgres import sql
 from yb_extract.replicat.group import ReplicatGroup
+from yb_extract.targets.kafka.earlier_messages import keying, outdates_rows
 from yb_extract.targets.kafka.position import SavedPosition, TopicStates
 from yb_extract.targets.kafka.producer import BY_KEY, TransactionalProducer
 from yb_extract.targets.kafka.topics import COMPACTED, KEPT_WHOLE, TopicFacts, Topics, TopicSpec
@@ -43,42 +44,6 @@ class TopicRoute:
     """The format for the current layout. It is made when that layout's first message is sent."""
     partition: int = BY_KEY
     takes_partial_rows: bool = False
-
-
-def changes_key(layout: Layout, key_columns: tuple[str, ...]) -> bool:
-    """Tell whether the layout gives the same rows other message keys than before."""
-    key = key_columns or layout.key
-    types = {column.name: column.type_name for column in layout.columns if column.name in key}
-    return any(
-        (change.kind == "key" and not key_columns)
-        or (change.kind == "rename" and change.column in key)
-        or (
-            change.kind == "retype"
-            and change.column in key
-            and not _are_alike(change.was, types[change.column])
-        )
-        for change in layout.changes
-    )
-
-
-def _are_alike(*type_names: str) -> bool:
-    """Tell whether all these types appear as the server's text in every format, whatever their length."""
-    return all(name.partition("(")[0] in ("text", "character varying", "numeric") for name in type_names)
-
-
-def outdates_rows(layout: Layout, former_columns: list[str]) -> str | None:
-    """Return a column that the layout adds or renames, and whose values the earlier messages lack.
-
-    A consumer takes a column that a message lacks as NULL, unless an earlier column of that name has left it
-    a value. So `former_columns` collects the names that have gone.
-    """
-    gone = (c.was if c.kind == "rename" else c.column for c in layout.changes if c.kind in ("rename", "drop"))
-    former_columns += [name for name in gone if name not in former_columns]
-    for change in layout.changes:
-        has_values = change.old_rows is not None or change.old_rows_unknown or change.column in former_columns
-        if change.kind == "rename" or (change.kind == "add" and has_values):
-            return change.column
-    return None
 
 
 def topic_spec(layout: Layout, key_columns: tuple[str, ...], settings: ReplicatSettings) -> TopicSpec:
@@ -171,6 +136,8 @@ class Router:
         self.topic_ids: dict[str, str] = {}
         """The ID that each of those topics had when it got its first message."""
         self.former_columns: dict[str, list[str]] = {}
+        self.keyings: dict[str, int | None] = {}
+        """The `keying` of each topic's rows since its last truncate message, or None if it is the table's."""
         self.warnings: dict[str, YbxError] = {}
 
     def resume(self, saved: SavedPosition, schema_topic: str) -> bool:
@@ -184,6 +151,7 @@ class Router:
         self.topic_ids = {topic: facts.id for topic, facts in found.items() if facts.id in known or not known}
         kept = self.topic_ids.keys() - {schema_topic}
         self.partitions = {topic: saved.partitions.get(topic, found[topic].partitions) for topic in kept}
+        self.keyings = dict.fromkeys(kept) | saved.keyings
         lost = {*saved.partitions, schema_topic} - self.topic_ids.keys()
         for name, topics in self._topics_of(self.replicat.trail_tables() if lost else []):
             for topic in sorted(lost.intersection((*topics, schema_topic))):
@@ -239,9 +207,11 @@ class Router:
         self.producer.prepare(topic)
         return self.by_name.setdefault(name, TopicRoute(topic, route.key_columns, self.counts[name]))
 
-    def release(self, name: Name) -> None:
+    def release(self, gap: TableEvent) -> None:
         """Forget a table that is no longer captured, so that another may have its topic."""
-        if destination := self.by_name.pop(name, None):
+        if destination := self.by_name.pop(gap.layout.qualified_name, None):
+            if not gap.layout.keeps_rows or (gap.cause and gap.cause.frees_name):
+                self.keyings.pop(destination.topic, None)
             self.partitions.pop(destination.topic, None)
             self.topic_ids.pop(destination.topic, None)
 
@@ -260,6 +230,18 @@ class Router:
         if former:
             self.former_columns[destination.topic] = former
 
+    def note_keying(self, destination: TopicRoute, layout: Layout) -> None:
+        """Note how a topic's rows are keyed, at its table's first event. An earlier table's may be there."""
+        if self.keyings.get(topic := destination.topic) is None:
+            is_foreign = topic not in self.keyings and layout.keeps_rows and self.has_messages(destination)
+            now = keying(layout, destination.key_columns, self.partitions[topic])
+            self.keyings[topic] = 0 if is_foreign else now
+
+    def has_same_keys(self, destination: TopicRoute, layout: Layout) -> bool:
+        """Tell whether a loaded row would replace each earlier message of that row."""
+        now = keying(layout, destination.key_columns, self.topics.partition_count(destination.topic))
+        return destination.partition == BY_KEY and self.keyings[destination.topic] == now
+
     def clear(self, destination: TopicRoute, event: TableEvent) -> None:
         """Send a truncate to every partition, and store how many partitions there are now.
 
@@ -267,6 +249,7 @@ class Router:
         """
         message = self.format_for(destination, event.layout).cleared(event)
         self.partitions[destination.topic] = count = self.topics.partition_count(destination.topic)
+        self.keyings[destination.topic] = keying(event.layout, destination.key_columns, count)
         self.producer.prepare(destination.topic)
         for partition in range(count):
             self.producer.send(destination.topic, message, partition)

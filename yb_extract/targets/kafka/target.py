@@ -17,6 +17,7 @@ from yb_extract.formats.messages import Message, encode
 from yb_extract.formats.plain import plain_document
 from yb_extract.mapping.keys import may_be_shared
 from yb_extract.model.derived import Derivation, is_derived
+from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.replicat.group import ReplicatGroup
@@ -26,9 +27,10 @@ from yb_extract.targets.kafka import errors, position
 from yb_extract.targets.kafka.cleanup import Cleanup
 from yb_extract.targets.kafka.client import KafkaClient
 from yb_extract.targets.kafka.config import KafkaConfig
+from yb_extract.targets.kafka.earlier_messages import changes_key, changes_unit
 from yb_extract.targets.kafka.position import ClearedTopic, SavedMaps, SavedPosition, TopicStates, out_of_step
 from yb_extract.targets.kafka.producer import BY_KEY, TransactionalProducer
-from yb_extract.targets.kafka.router import Router, TopicOwners, TopicRoute, changes_key, topic_spec
+from yb_extract.targets.kafka.router import Router, TopicOwners, TopicRoute, topic_spec
 from yb_extract.targets.kafka.rows import RowSender
 from yb_extract.targets.kafka.topics import COMPACTED, SCHEMA_TOPIC, Topics
 from yb_extract.trail import GapCause, Layout, Position, TableEvent
@@ -143,23 +145,21 @@ class KafkaSession:
         elif self._replicat.routes.route(name):
             self.states.follow(event)
         if event.state == TableState.NOT_CAPTURED:
-            self.router.release(name)
+            self.router.release(event)
             self.cleanup.cleared.pop(name, None)
 
     def _hold(self, gap: TableEvent) -> None:
         """Follow the gap of a table that cannot be captured or mapped, and publish it if there is a topic."""
-        route = self._replicat.routes.route(gap.layout.qualified_name)
-        if (
-            route
-            and self._topics.name_for(route.target) in self._topics
-            and (destination := self.router.find(gap))
-        ):
+        if not (route := self._replicat.routes.route(gap.layout.qualified_name)):
+            return
+        if self._topics.name_for(route.target) in self._topics and (destination := self.router.find(gap)):
             self._publish(destination, gap)
         self.states.follow(gap)
 
     def _send_event(self, destination: TopicRoute, event: TableEvent, *, had_rows: bool) -> None:
         layout, name = event.layout, event.layout.qualified_name
         destination.takes_partial_rows = False  # compaction is often turned back on around a reload
+        self.router.note_keying(destination, layout)
         if event.op in ("truncate", "load_begin"):
             self._clear(destination, event)
         was_stale = self.states[name] != LIVE
@@ -173,6 +173,9 @@ class KafkaSession:
         is_in_a_load = event.op == "layout" and self.states[name].state == TableState.LOADING
         if (had_rows or is_in_a_load) and changes_key(layout, destination.key_columns):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
+            self.states.mark_stale(name, why)
+        if (had_rows or is_in_a_load) and (column := changes_unit(layout, self._form)):
+            why = f"the earlier messages of {layout.name} show {display_name(column)} in another precision"
             self.states.mark_stale(name, why)
         if self._has_whole_rows and event.op == "layout" and (destination.key_columns or layout.key):
             self.router.follow_columns(destination, layout)
@@ -213,7 +216,9 @@ class KafkaSession:
         form = self.router.format_for(destination, event.layout)
         gets_tombstones = self._has_whole_rows and destination.partition == BY_KEY
         if event.op == "load_begin" and event.layout.keeps_rows:
-            gets_tombstones = False  # the Extract ignores deletes, so that copies keep those rows
+            if self.router.has_same_keys(destination, event.layout):
+                return  # each loaded row replaces its earlier version, and the others are to stay
+            gets_tombstones = False
         if gets_tombstones and (topic in self.cleanup.to_compact or self.router.has_messages(destination)):
             self.cleanup.cleared[name] = ClearedTopic(name, topic, form.key_start.decode())
         self.router.clear(destination, event)
@@ -257,6 +262,7 @@ class KafkaSession:
             to_compact=sorted(self.cleanup.to_compact),
             former_columns=self.router.former_columns,
             unique_keycols=self._unique_keycols,
+            keyings=self.router.keyings,
         )
         self.states.store(saved)
         with self._producer.in_transaction():

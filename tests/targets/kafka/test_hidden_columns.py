@@ -1,0 +1,87 @@
+"""A column that a MAP overwrites, or a table that it excludes, reaches no topic, whatever DDL comes."""
+
+import pytest
+
+from tests.targets.kafka.consumer import table_by_key
+
+pytestmark = pytest.mark.xdist_group("kafka")
+
+HIDING = "MAP public.o*, TARGET public.*, COLMAP (USEDEFAULTS, card = 'x');"
+TABLE = "CREATE TABLE o (id int PRIMARY KEY, card text)"
+PARTITIONED = f"{TABLE} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o FOR VALUES IN (1, 3)"
+ROW = "INSERT INTO o VALUES ({}, 'secret')"
+RENAME = "ALTER TABLE o RENAME card TO pan"
+PARTITION = "CREATE TABLE o2 PARTITION OF o DEFAULT"
+
+
+def follow(postgres, extract, replicat, maps, *steps, expect=0):
+    """Deliver each step by itself, with the loads that it brings, and return the last run's output."""
+    postgres.sql(steps[0])
+    extract.register("INITIALLOAD\nTABLE public.*;")
+    replicat.configure(maps=maps)
+    for step in ("SELECT", *steps[1:]):
+        postgres.sql(step)
+        extract.catch_up()
+        replicat.catch_up(expect=(0, 3))
+    extract.catch_up()
+    return replicat.catch_up(expect=expect).output
+
+
+def sent(replicat):
+    topics = replicat.broker.topics(f"{replicat.prefix}.")
+    return str([message.value for topic in topics for message in replicat.broker.read(topic)])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [RENAME, "DROP TABLE o1", PARTITION],
+        [f"{RENAME}; DROP TABLE o1; {PARTITION}"],
+        [RENAME, "CREATE TABLE o2 (LIKE o INCLUDING ALL)", "ALTER TABLE o ATTACH PARTITION o2 DEFAULT"],
+    ],
+    ids=["after the last was dropped", "all at once", "attached"],
+)
+def test_in_a_later_partition(postgres, pg_extract, replicat, steps):
+    follow(postgres, pg_extract, replicat, HIDING, f"{PARTITIONED}; {ROW.format(1)}", *steps, ROW.format(2))
+    assert [set(row.values()) for row in table_by_key(replicat.read("o2"))] == [{"2", "x"}]
+    assert "secret" not in sent(replicat)
+
+
+def test_under_a_new_table_name(postgres, pg_extract, replicat):
+    first, both = f"{TABLE}; {ROW.format(1)}", f"{RENAME}; ALTER TABLE o RENAME TO o9"
+    follow(postgres, pg_extract, replicat, HIDING, first, both)
+    assert [set(row.values()) for row in table_by_key(replicat.read("o9"))] == [{"1", "x"}]
+
+
+def test_when_the_column_came_after_the_map(postgres, pg_extract, replicat):
+    steps = "CREATE TABLE o (id int PRIMARY KEY)", "ALTER TABLE o ADD card text", RENAME, ROW.format(1)
+    follow(postgres, pg_extract, replicat, HIDING, *steps)
+    assert [set(row.values()) for row in table_by_key(replicat.read("o"))] == [{"1", "x"}]
+
+
+def test_a_rebuild_in_another_order_is_held(postgres, pg_extract, replicat):
+    rebuild = (
+        "CREATE TABLE n (id int PRIMARY KEY, card text, pan text); INSERT INTO n SELECT id, card, pan FROM o;"
+        " DROP TABLE o; ALTER TABLE n RENAME TO o"
+    )
+    steps = f"{TABLE}; {ROW.format(1)}", f"{RENAME}; ALTER TABLE o ADD card text", rebuild
+    assert "two columns the name card" in follow(postgres, pg_extract, replicat, HIDING, *steps, expect=3)
+    assert "secret" not in sent(replicat)
+
+
+def test_all_partitions_are_filtered_by_one_column_after_its_name_is_reused(postgres, pg_extract, replicat):
+    reuse = f"{RENAME}; ALTER TABLE o ADD card text"
+    rows = "INSERT INTO o VALUES (1, 'a', 'b'), (2, 'a', 'b'), (3, 'b', 'a'), (4, 'b', 'a')"
+    maps = "MAP public.o*, TARGET public.*, WHERE (card = 'a');"
+    follow(postgres, pg_extract, replicat, maps, PARTITIONED, reuse, PARTITION, rows)
+    assert [row["id"] for name in ("o1", "o2") for row in table_by_key(replicat.read(name))] == ["1", "2"]
+
+
+def test_the_exclusion_of_a_parent_must_match_its_partitions(postgres, pg_extract, replicat):
+    maps = "MAPEXCLUDE public.{};\nMAP public.*, TARGET public.*;"
+    tables = f"{PARTITIONED}; {ROW.format(1)}; CREATE TABLE k (id int PRIMARY KEY); INSERT INTO k VALUES (1)"
+    stop = follow(postgres, pg_extract, replicat, maps.format("o"), tables, expect=3)
+    assert "public.o1 would escape the MAPEXCLUDE of public.o" in stop
+    replicat.configure(maps=maps.format("o*")).catch_up()
+    assert table_by_key(replicat.read("k")) == [{"id": "1"}]
+    assert "secret" not in sent(replicat)
