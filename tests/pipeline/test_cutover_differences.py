@@ -4,6 +4,7 @@ import pytest
 
 from tests.pipeline.test_cutover import cut_over, said
 from tests.support.replicat import LOADED
+from yb_extract.pipeline.cutover.columns import holds_all
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,37 @@ def test_an_array_a_time_or_a_float_that_would_round_the_application_s_values_re
     assert [name for name in ("a", "b", "c", "wide") if f"column {name} " in refusals] == ["a", "b", "c"], (
         refusals
     )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "holds"),
+    [
+        ("date", "timestamp without time zone", False),
+        ("timestamp without time zone", "timestamp with time zone", False),
+        ("interval day", "interval", False),
+        ("real", "numeric", False),
+        ("name", "text", False),
+        ("character(9)", "character varying(5)", False),
+        ("text", "integer", False),
+        ("text[]", "text", False),
+        ("numeric(9,2)", "numeric(9,1)", False),
+        ("numeric(10,2)", "numeric(9,1)", True),
+        ("text", "character varying(5)", True),
+        ("bigint[]", "integer[]", True),
+        ("public.mood", "public.mood", True),
+    ],
+)
+def test_only_a_wider_type_of_the_same_kind_stands_in_for_another(ours, theirs, holds):
+    assert holds_all(ours, theirs) == holds
+
+
+def test_columns_in_another_order_must_be_accepted(pg_replicat):
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY, a text, b text)")
+    pg_replicat.target.sql("CREATE TABLE t (id int PRIMARY KEY, b text, a text)")
+    pg_replicat.extract.register(LOADED)
+    [refusal] = cut_over(pg_replicat, expect=3)["errors"]
+    assert refusal["message"] == "column 2 of public.t is b, and a at the source"
+    assert cut_over(pg_replicat, *refusal["fix"].split()[-2:])["may_start"]
 
 
 def test_a_view_that_reads_another_through_a_function_is_filled_after_it(pg_replicat):

@@ -1,14 +1,16 @@
 """Compiles a derived table for one layout of its source: its own layout, and its rows from the source's."""
 
 import hashlib
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from zlib import crc32
 
 from msgspec import structs
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
-from yb_extract.mapping.expressions.tree import quoted
+from yb_extract.mapping.expressions.tree import Node, quoted
 from yb_extract.mapping.map_rules import MapRule, Route
 from yb_extract.mapping.reshaped_changes import split_at_key_changes, with_nulls
 from yb_extract.mapping.row_rules import RowRules, follow_renames
@@ -51,10 +53,12 @@ class DerivedTable:
         source: Layout,
         stored: Derivation | None = None,
         sibling: Derivation | None = None,
+        read_last_layout: Callable[[], Layout | None] = lambda: None,
     ) -> None:
         """Compile the route. `stored` is what the target has of the table, as of this layout.
 
         A copy that has missed its table's or its parent's renames of columns takes them from a `sibling`.
+        A new or edited MAP may overwrite a column by the name that it has in the trail's last layout.
         """
         self.route, self.source = route, source
         self.name = derived_name(source.qualified_name, route.target, route.parent)
@@ -65,9 +69,10 @@ class DerivedTable:
         if fingerprint != named.fingerprint:  # an edited MAP means the columns that have its names now
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
-            own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
-        if named.source_columns != source.numbered_columns:
-            own_names = _still_own(own_names, named, source)
+            if unknown := assigned - {*source.column_names, *self._renamed}:
+                self._renamed |= _renamed_later(unknown, source, read_last_layout())
+            own_names = tuple(sorted(unknown - self._renamed.keys()))
+        own_names = tuple(name for name in own_names if name not in source.column_names)
         derivation = structs.replace(
             stored,
             renamed=tuple(self._renamed.items()),
@@ -88,6 +93,7 @@ class DerivedTable:
                 soft_delete=route.soft_delete,
                 scope=self._scope(),
                 inputs=self._inputs(),
+                formulas=self._formulas(),
             )
         except YbxError as error:
             self.error, self._compiled = error, {}
@@ -207,6 +213,15 @@ class DerivedTable:
             for output in compiled.mapping.outputs:
                 reads.setdefault(output.column.name, set()).update(output.reads)
         return tuple((name, tuple(sorted(sources))) for name, sources in reads.items() if sources != {name})
+
+    def _formulas(self) -> tuple[tuple[str, int], ...]:
+        """Return a checksum of each expression that reads columns. It does not depend on their names."""
+        numbers = {column.name: str(column.attnum) for column in self.source.columns}
+        numbers |= {was: numbers.get(now, now) for was, now in self._renamed.items()}
+        rules = (self.route.rule_for("load") or self.route.rules[0]).rows
+        texts = ((a.target, str(a.value.renaming(numbers))) for a in rules.assignments if a.value.columns)
+        plain = {name: str(Node("column", number)) for name, number in numbers.items()}
+        return tuple((name, crc32(text.encode())) for name, text in texts if text != plain.get(name))
 
     def _compile(self, rule: MapRule) -> _Compiled:
         route, rules, key = self.route, rule.rows, rule.key_columns
@@ -378,11 +393,11 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
     return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
 
 
-def _still_own(names: tuple[str, ...], earlier: Derivation, source: Layout) -> tuple[str, ...]:
-    """Return the names that no new column has. One that an assignment hides must stay hidden if renamed."""
-    known = dict(earlier.source_columns)
-    new = {column.name for column in source.columns if column.attnum not in known}
-    return tuple(name for name in names if name not in new)
+def _renamed_later(names: Collection[str], source: Layout, last: Layout | None) -> dict[str, str]:
+    """Return the present name of each column that has one of these names in the table's last layout."""
+    now = dict(source.numbered_columns)
+    later = last.numbered_columns if last else ()
+    return {name: now[number] for number, name in later if name in names and number in now}
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

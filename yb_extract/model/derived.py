@@ -66,7 +66,7 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     last_renamed: tuple[tuple[str, str], ...] = field(name="last_renamed", default=())
     """What `renamed` was when the source lost its name, for a copy that goes on from this one."""
     own_names: tuple[str, ...] = field(name="own_names", default=())
-    """The names that the MAP assigns, and that no source column has had from its start."""
+    """The names that the MAP assigns, and that no source column has had."""
     dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())
     """The name and type of each column that a table with a `scope` has lost."""
     problem: str = field(name="problem", default="")
@@ -79,6 +79,8 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     scope: Scope = field(name="scope", default=())
     inputs: tuple[tuple[str, tuple[str, ...]], ...] = field(name="inputs", default=())
     """The source columns that each column is made from, unless it copies the one of its own name."""
+    formulas: tuple[tuple[str, int], ...] = field(name="formulas", default=())
+    """A checksum of each computed column's expression. Under another, a key no longer finds its kept rows."""
     relation_id: int = field(name="relation_id", default=0)
     source_columns: tuple[tuple[int, str], ...] = field(name="source_columns", default=())
     """The source table's columns by number, as `renamed` knows them. They show a rename that was lost."""

@@ -211,11 +211,12 @@ def _with_schemas(objects: dict[str, SchemaObject]) -> dict[str, SchemaObject]:
 def with_callees(structure: Structure, subjects: Iterable[SchemaObject]) -> list[SchemaObject]:
     """Return the routines among some objects, and all that those may call. The catalog shows no such call."""
     pending, found = list(subjects), dict[str, SchemaObject]()
+    candidates = [o for o in structure if o.kind in ROUTINES or o.definition == "operator"]
     while pending:
         if (routine := pending.pop()).kind in ROUTINES and routine.id not in found:
             found[routine.id], body = routine, routine.definition.partition("(")[2].casefold()
             called = {quoted.replace('""', '"') or bare for quoted, bare in _CALL.findall(body)}
-            for other in structure:
+            for other in candidates:
                 symbol = _OPERATOR.search(other.name) if other.definition == "operator" else None
                 if other.name.casefold() in called or (symbol and symbol[1] in body):
                     pending += structure.with_needs([other]) if symbol else [other]

@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from typing import TypeGuard
 
+from msgspec.structs import replace
+
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Request, Retry, Skip
 from yb_extract.errors import Code, TransientError, YbxError
@@ -19,6 +21,7 @@ from yb_extract.model.row_batch import TrailItem, last_position
 from yb_extract.model.structure import Structure
 from yb_extract.replicat.batching import Batcher, DeliveryBatch, is_between_transactions
 from yb_extract.replicat.derived_tables import MappingStage
+from yb_extract.replicat.escapes import refuse_escapes
 from yb_extract.replicat.failed_row import FailedRow
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.prefetch import PrefetchedBlock, Prefetcher
@@ -77,6 +80,7 @@ class Delivery:
         """Deliver until interrupted, or until the target has every commit up to `catch_up_to_micros`."""
         try:
             await self._open()
+            await self._check_maps()
             if await self._open_row_store(interrupted):
                 await self._serve_requests()
                 await self._open_mapping()
@@ -198,6 +202,14 @@ class Delivery:
             with TrailFile(replicat.trail, oldest) as file:
                 self._stale_announcement = Position(oldest, file.first_offset, 0)
 
+    async def _check_maps(self) -> None:
+        """Check the MAPs of a new process or file against the tables whose events have been delivered."""
+        replicat, memory = self._replicat, self.target.memory
+        if self.committed and memory.checked_settings is not replicat.settings:
+            events = await asyncio.to_thread(replicat.last_events, self.committed)
+            refuse_escapes(replicat, (replace(event, renamed_from=None) for event in events.values()))
+        memory.checked_settings = replicat.settings
+
     async def _open_row_store(self, interrupted: asyncio.Event) -> bool:
         """Bring the row store, if one is needed, to the target's position. Return False if interrupted."""
         if not self._replicat.uses_row_store:
@@ -275,7 +287,7 @@ class Delivery:
         items = batch.items
         first, last = items[0].position, last_position(items[-1])
         if batch.stands_alone:
-            self._refuse_unmapped_partitions(items)
+            refuse_escapes(self._replicat, items)
         if first == self._stale_announcement:
             items = _with_gaps_for_purged_rows(items, self._replicat.routes)
         is_grouped = self._joins_event_group(batch)
@@ -321,13 +333,6 @@ class Delivery:
     async def _save_checkpoint(self, position: Position | None) -> None:
         await asyncio.to_thread(save_reader_checkpoint, self._replicat.trail, self._replicat.name, position)
         self._checkpointed = position
-
-    def _refuse_unmapped_partitions(self, items: list[TrailItem]) -> None:
-        for item in items:
-            if type(item) is TableEvent and item.partition_of:
-                name = item.layout.qualified_name
-                if problem := self._replicat.unmapped_partition(name, item.partition_of):
-                    raise problem
 
 
 def _with_gaps_for_purged_rows(announcement: list[TrailItem], routes: TableMap) -> list[TrailItem]:

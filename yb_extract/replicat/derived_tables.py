@@ -7,7 +7,6 @@ copy has its record. A derived table goes by its source's name: a rename ends it
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -50,7 +49,7 @@ class MappingStage:
         self._replicat, self._stored, self._spans = replicat, stored, spans
         self._tables: dict[Name, dict[Name, DerivedTable]] = {}
         """The derived tables of each source that has any."""
-        self._renames = FollowedRenames(stored)
+        self._renames = FollowedRenames(stored, replicat.trail_tables)
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None
@@ -59,12 +58,9 @@ class MappingStage:
 
     def resume(self, position: Position) -> list[TrailItem]:
         """Find the sources' layouts at the target's position. Return a gap for each new or changed MAP."""
-        replicat, latest = self._replicat, dict[Name, TableEvent]()
-        events = TrailReader(replicat.trail.file(position.sequence), keys=replicat.keys).table_events()
-        for event in takewhile(lambda event: event.position <= position, events):
-            if event.op != "truncate":
-                latest[name := event.layout.qualified_name] = replace(event, position=position)
-                self._loads[name] = Transaction(micros_from_time(event.time))
+        events = self._replicat.last_events(position).items()
+        latest = {name: replace(event, position=position) for name, event in events}
+        self._loads |= {name: Transaction(micros_from_time(event.time)) for name, event in events}
         gaps: list[TrailItem] = []
         for event in latest.values():
             if event.state != TableState.NOT_CAPTURED:

@@ -4,7 +4,8 @@ A MAP follows its columns through renames. So it must carry them over to a renam
 a trail that has lost its records of them.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cached_property
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -15,18 +16,23 @@ from yb_extract.model.derived import Derivation, derived_name, ended_name, has_e
 from yb_extract.model.layout import Layout
 from yb_extract.model.names import Name
 from yb_extract.trail import TableEvent
-from yb_extract.trail.state import TableState
+from yb_extract.trail.state import Table, TableState
 
 
 class FollowedRenames:
     """Shares a `MappingStage`'s stored derivations."""
 
-    def __init__(self, stored: dict[Name, Derivation]) -> None:
-        self._stored = stored
+    def __init__(self, stored: dict[Name, Derivation], read_tables: Callable[[], list[Table]]) -> None:
+        """`read_tables` returns the tables at the trail's end."""
+        self._stored, self._read_tables = stored, read_tables
         self._by_relation: dict[tuple[int, str], Derivation] = {}
         """What each MAP last knew of each source table and each topmost parent, whatever their names."""
         for each in sorted((each for each in stored.values() if each.since), key=attrgetter("since")):
             self._index(_with_renames(each))
+
+    @cached_property
+    def _last_layouts(self) -> dict[int, Layout]:
+        return {table.relation_id: table.layout for table in self._read_tables()}
 
     def _index(self, derivation: Derivation) -> None:
         for relation_id in filter(None, (derivation.relation_id, derivation.root_id)):
@@ -59,7 +65,10 @@ class FollowedRenames:
             sibling = replace(sibling, source_columns=())
         if stored and event.state != TableState.NOT_CAPTURED:
             stored = replace(stored, last_renamed=())
-        table = DerivedTable(route, source, stored, sibling).starting_at(event.position, event.relation_id)
+        table = DerivedTable(
+            route, source, stored, sibling, lambda: self._last_layouts.get(event.relation_id)
+        )
+        table.starting_at(event.position, event.relation_id)
         if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
             table.gap_reason = table.problem
         return table
@@ -84,9 +93,11 @@ def latest_sibling(
 ) -> Derivation | None:
     """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names.
 
-    It is a copy of a fellow partition, or of a table with one of the `names`.
+    It is a copy of a fellow partition, of a table with one of the `names`, or of one whose columns this table
+    has too, as after CREATE TABLE LIKE.
     """
     present, root_id, found = set(source.column_names), source.root_id, []
+    fingerprint = fingerprint_of(route, source)
     for name, each in stored.items():
         if not ((renamed := each.renamed or each.last_renamed) and (since := each.since)):
             continue
@@ -94,9 +105,10 @@ def latest_sibling(
         is_partition = route.parent and name == derived_name(source_of(name), route.target, route.parent)
         if is_partition and root_id and each.root_id not in (0, root_id):
             is_partition = _is_rebuilt(route, derivation, source)
-        is_relative = source_of(name) in names or 0 != each.root_id == root_id
-        is_relative = is_relative and present.isdisjoint(dict(renamed))
-        is_relative = is_relative and (has_ended(name) or each.fingerprint == fingerprint_of(route, source))
+        is_same_map = each.fingerprint == fingerprint
+        is_like = is_same_map and present.issuperset(dict(each.source_columns).values() or [""])
+        is_relative = is_like or source_of(name) in names or 0 != each.root_id == root_id
+        is_relative = is_relative and present.isdisjoint(dict(renamed)) and (is_same_map or has_ended(name))
         if (is_partition or is_relative) and not each.problem and present.issuperset(dict(renamed).values()):
             found.append((since, derivation))
     return max(found, key=lambda pair: pair[0])[1] if found else None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from yb_extract.config.loader import REPLICAT
@@ -9,9 +10,8 @@ from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.daemon.group import Group
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.map_rules import TableMap
-from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
-from yb_extract.trail import TrailReader
+from yb_extract.trail import Position, TableEvent, TrailReader
 from yb_extract.trail.recovery import find_end
 from yb_extract.trail.state import Table, TrailState
 
@@ -66,31 +66,8 @@ class ReplicatGroup(Group):
         events = TrailReader(self.settings.trail, keys=self.keys).table_events()
         return {event.layout.qualified_name for event in events if event.op == "load_begin"}
 
-    def unmapped_partition(self, name: Name, parents: tuple[Name, ...]) -> YbxError | None:
-        """Return an error if a partition's parent is mapped and the partition is not.
-
-        The trail has a partition's rows under its own name, so the parent's MAP would miss them.
-        """
-        routes = self.routes
-        is_free = self.settings.is_kafka and not routes.is_chosen(name)
-        for above in parents if is_free else ():
-            is_derived = any(route.is_derived for route in routes.copies(above).values())
-            if is_derived and routes.rules(name) != routes.rules(above):
-                fix = "a topic takes one table: give the MAP a wildcard that matches the partitions too"
-                return _escape(name, "MAP", above, fix)
-            if routes.excludes(above) and routes.rules(name):
-                fix = "give it a wildcard that matches the partitions too; or remove it, to send them"
-                return _escape(name, "MAPEXCLUDE", above, fix)
-        parent = next(filter(routes.route, parents), None)
-        if parent is None or routes.mentions(name):
-            return None
-        return YbxError(
-            Code.TARGET_TABLE_UNSUITABLE,
-            f"{display_name(*parent)} is mapped, but its rows come from its partition {display_name(*name)}",
-            f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
-        )
-
-
-def _escape(name: Name, keyword: str, parent: Name, fix: str) -> YbxError:
-    message = f"the partition {display_name(*name)} would escape the {keyword} of {display_name(*parent)}"
-    return YbxError(Code.TARGET_TABLE_UNSUITABLE, message, fix)
+    def last_events(self, position: Position) -> dict[Name, TableEvent]:
+        """Return each table's last event up to a position, other than a truncate."""
+        events = TrailReader(self.trail.file(position.sequence), keys=self.keys).table_events()
+        so_far = takewhile(lambda event: event.position <= position, events)
+        return {event.layout.qualified_name: event for event in so_far if event.op != "truncate"}

@@ -50,6 +50,7 @@ from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Retry
 from yb_extract.errors import Code, YbxError
@@ -125,6 +126,8 @@ class ProcessMemory:
     look_ahead: LookAhead = field(default_factory=LookAhead)
     refused_transaction: SkippedSpan | None = None
     """The last transaction that REPERROR has left out."""
+    checked_settings: ReplicatSettings | None = None
+    """The settings whose MAPs are known to fit the tables at the target's position."""
 
     def warn_once(self, warning: YbxError) -> None:
         """Log a warning, unless an earlier session has."""

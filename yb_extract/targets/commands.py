@@ -8,6 +8,7 @@ from yb_extract.mapping.derived_table import DerivedTable
 from yb_extract.mapping.keys import key_caveats
 from yb_extract.model.layout import display_name
 from yb_extract.replicat.derived_tables import at_trail_end
+from yb_extract.replicat.escapes import unmapped_partition
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.map_checks import judge
 from yb_extract.rowstore.store import remove_store
@@ -51,7 +52,7 @@ async def derived_tables(replicat: ReplicatGroup, tables: list[Table]) -> list[D
 
 def _judge_maps(replicat: ReplicatGroup, tables: list[Table]) -> Iterator[Finding]:
     for table in tables:
-        if problem := replicat.unmapped_partition(table.name, table.partition_of):
+        if problem := unmapped_partition(replicat, table.name, table.partition_of):
             yield Finding("error", problem, stops=True)
         if route := replicat.routes.route(table.name):
             yield from (Finding("warning", caveat) for caveat in key_caveats(table.layout, route.key_columns))

@@ -40,6 +40,21 @@ def test_kept_rows_outlast_a_load_until_the_key_changes(postgres, pg_extract, re
     assert table_from(replicat.read("t")) == [{"n": "1", "v": "7", "z": "1"}]
 
 
+@pytest.mark.parametrize("change", ["decimals", "expression"])
+def test_a_key_with_other_values_doubles_no_kept_row(postgres, pg_extract, replicat, change):
+    postgres.sql("CREATE TABLE t (id numeric(8) PRIMARY KEY); INSERT INTO t VALUES (1)")
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    computed = ", COLMAP (id = id + 100)" * (change == "expression")
+    maps = f"IGNOREDELETES\nMAP public.t, TARGET public.t{computed};"
+    replicat.configure(maps=maps).catch_up()
+    postgres.sql("ALTER TABLE t ALTER id TYPE numeric(10, 2)" if change == "decimals" else "SELECT")
+    pg_extract.catch_up()
+    replicat.configure(maps=maps.replace("100", "200")).catch_up(expect=(0, 3))
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert table_from(replicat.read("t")) == [{"id": "201" if computed else "1.00"}]
+
+
 def test_an_excluded_table_that_cannot_be_captured_holds_nothing_up(postgres, pg_extract, replicat):
     postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE t (id int)")
     pg_extract.register("INITIALLOAD\nTABLE public.k;")

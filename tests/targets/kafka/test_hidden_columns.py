@@ -47,14 +47,44 @@ def test_in_a_later_partition(postgres, pg_extract, replicat, steps):
     assert "secret" not in sent(replicat)
 
 
+def test_in_a_table_that_is_filled_before_it_is_attached(postgres, pg_extract, replicat):
+    filled = "CREATE TABLE o2 (LIKE o INCLUDING ALL); INSERT INTO o2 VALUES (2, 'secret')"
+    steps = PARTITIONED, RENAME, filled, "ALTER TABLE o ATTACH PARTITION o2 DEFAULT"
+    follow(postgres, pg_extract, replicat, HIDING, *steps)
+    assert [set(row.values()) for row in table_by_key(replicat.read("o2"))] == [{"2", "x"}]
+    assert "secret" not in sent(replicat)
+
+
+def test_another_table_keeps_its_column_of_the_new_name(postgres, pg_extract, replicat):
+    other = "CREATE TABLE o2 (n int PRIMARY KEY, pan text); INSERT INTO o2 VALUES (2, 'iron')"
+    follow(postgres, pg_extract, replicat, HIDING, TABLE, RENAME, other)
+    assert table_by_key(replicat.read("o2")) == [{"n": "2", "pan": "iron", "card": "x"}]
+
+
+@pytest.mark.parametrize("has_delivered", [True, False])
+def test_in_a_backlog_when_the_map_has_the_new_name(postgres, pg_extract, replicat, has_delivered):
+    postgres.sql(TABLE, ROW.format(1))
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    if has_delivered:
+        replicat.configure(maps=HIDING).catch_up()
+    postgres.sql(ROW.format(2), RENAME)
+    pg_extract.catch_up()
+    replicat.configure(maps=HIDING.replace("card", "pan")).catch_up(expect=(0, 3))
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert table_by_key(replicat.read("o")) == [{"id": "1", "pan": "x"}, {"id": "2", "pan": "x"}]
+    assert "secret" not in sent(replicat)
+
+
 def test_under_a_new_table_name(postgres, pg_extract, replicat):
     first, both = f"{TABLE}; {ROW.format(1)}", f"{RENAME}; ALTER TABLE o RENAME TO o9"
     follow(postgres, pg_extract, replicat, HIDING, first, both)
     assert [set(row.values()) for row in table_by_key(replicat.read("o9"))] == [{"1", "x"}]
 
 
-def test_when_the_column_came_after_the_map(postgres, pg_extract, replicat):
-    steps = "CREATE TABLE o (id int PRIMARY KEY)", "ALTER TABLE o ADD card text", RENAME, ROW.format(1)
+@pytest.mark.parametrize("how", ["ADD card text; ALTER TABLE o DROP tmp", "RENAME tmp TO card"])
+def test_when_the_column_came_after_the_map(postgres, pg_extract, replicat, how):
+    steps = "CREATE TABLE o (id int PRIMARY KEY, tmp text)", f"ALTER TABLE o {how}", RENAME, ROW.format(1)
     follow(postgres, pg_extract, replicat, HIDING, *steps)
     assert [set(row.values()) for row in table_by_key(replicat.read("o"))] == [{"1", "x"}]
 
@@ -85,3 +115,29 @@ def test_the_exclusion_of_a_parent_must_match_its_partitions(postgres, pg_extrac
     replicat.configure(maps=maps.format("o*")).catch_up()
     assert table_by_key(replicat.read("k")) == [{"id": "1"}]
     assert "secret" not in sent(replicat)
+
+
+def test_so_must_an_exclusion_that_is_added_later(postgres, pg_extract, replicat):
+    follow(postgres, pg_extract, replicat, "MAP public.*, TARGET public.*;", PARTITIONED)
+    postgres.sql(ROW.format(1))
+    pg_extract.catch_up()
+    replicat.configure(maps="MAPEXCLUDE public.o;\nMAP public.*, TARGET public.*;")
+    assert "public.o1 would escape the MAPEXCLUDE of public.o" in replicat.catch_up(expect=3).output
+    assert "secret" not in sent(replicat)
+
+
+@pytest.mark.parametrize("answer", ["MAPEXCLUDE public.o9;", "MAP public.o9, TARGET public.o9;"])
+def test_an_excluded_table_waits_when_it_is_renamed(postgres, pg_extract, replicat, answer):
+    maps = "MAPEXCLUDE public.o;\nMAP public.*, TARGET public.*;"
+    steps = f"{TABLE}; {ROW.format(1)}; CREATE TABLE k (id int PRIMARY KEY)", "ALTER TABLE o RENAME TO o9"
+    postgres.sql(steps[0])
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    replicat.configure(maps=maps).catch_up()
+    postgres.sql(steps[1], "INSERT INTO o9 VALUES (2, 'secret')")
+    pg_extract.catch_up()
+    assert "public.o9 would escape the MAPEXCLUDE of public.o" in replicat.catch_up(expect=3).output
+    assert "secret" not in sent(replicat)
+    replicat.configure(maps=f"{maps}\n{answer}").catch_up(expect=(0, 3))
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert ("secret" in sent(replicat)) == answer.startswith("MAP ")

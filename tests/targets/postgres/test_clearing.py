@@ -178,3 +178,19 @@ def test_sources_share_a_history_only_with_constants_so_that_each_can_be_cleared
     sync(replicat)
     assert history(target, "right(origin, 1), v, w") == [("a", None, None), ("b", "v", "w"), ("a", None, "x")]
     replicat.run("compare")
+
+
+def test_a_copy_that_keeps_rows_is_held_when_their_key_is_computed_otherwise(pg_replicat):
+    replicat = pg_replicat
+    maps = "IGNOREDELETES\nMAP public.t, TARGET public.t, COLMAP (id = id + {}, v = v + {});"
+    replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 1), (2, 2)")
+    replicat.extract.register("INITIALLOAD\nTABLE public.t;")
+    replicat.configure(maps=maps.format(100, 0)).sync()
+    replicat.source.sql("DELETE FROM t WHERE id = 2")
+    replicat.configure(maps=maps.format(200, 0)).sync(expect=3)
+    assert "it is in their key" in replicat.sync(expect=3).output
+    replicat.configure(maps=maps.format(100, 10)).sync(expect=(0, 3))
+    advice = replicat.sync(expect=3).output  # the held load may have had rows that are gone since
+    replicat.target.sql(advice[advice.index("DROP TABLE") :].splitlines()[0])
+    replicat.sync()
+    assert replicat.target.sql("SELECT id, v FROM t ORDER BY id") == [(101, 11), (102, 2)]

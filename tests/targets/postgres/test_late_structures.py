@@ -58,6 +58,48 @@ def test_a_table_whose_generating_function_is_replaced_is_in_doubt_until_it_comp
     replicat.assert_equal("t")
 
 
+@pytest.mark.newer_target
+@pytest.mark.parametrize("first", ["SELECT", "DROP FUNCTION f", "ALTER FUNCTION f RENAME TO f_old"])
+def test_a_function_that_a_generating_one_calls_is_followed(pg_replicat, first):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(
+        TIMES.format(2),
+        "CREATE FUNCTION h(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN public.f($1); END'",
+        "CREATE TABLE t (id int PRIMARY KEY, n int, g int GENERATED ALWAYS AS (h(n)) STORED)",
+        "INSERT INTO t VALUES (1, 1)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(f"{first}; {TIMES.format(3)}")
+    replicat.sync(expect=3)
+    replicat.run("compare")
+    source.sql("INSERT INTO t VALUES (2, 1)")
+    replicat.sync()
+    assert replicat.target.sql("SELECT g FROM t ORDER BY id") == [(2,), (3,)]
+
+
+@pytest.mark.newer_target
+def test_the_advice_settles_a_doubt_about_a_long_input(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    length = (
+        "CREATE OR REPLACE FUNCTION f(text) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT length($1) * {}'"
+    )
+    source.sql(
+        length.format(2),
+        "CREATE TABLE t (id int PRIMARY KEY, body text, g int GENERATED ALWAYS AS (f(body)) STORED)",
+        "INSERT INTO t SELECT 1, string_agg(md5(n::text), '') FROM generate_series(1, 500) n",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(length.format(3), "UPDATE t SET body = body")
+    assert "body || ''" in replicat.sync(expect=3).output
+    replicat.run("compare", expect=1)
+    source.sql("UPDATE t SET body = body || ''")
+    replicat.sync(expect=3)
+    replicat.run("compare")
+    replicat.sync()
+
+
 @pytest.mark.parametrize("option", ["INSERTALLRECORDS", "SOFTDELETE (gone)"])
 def test_kept_rows_are_in_doubt_when_a_label_takes_another_s_name(pg_replicat, option):
     replicat, source = pg_replicat, pg_replicat.source

@@ -1,12 +1,13 @@
 """An expression as it was written, before any table is known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from yb_extract.model.layout import display_name
 
 Kind = Literal["number", "text", "word", "column", "before", "after", "getenv", "call"]
+_COLUMNS = ("column", "before", "after")
 RESERVED = frozenset({"AND", "OR", "NOT", "IS", "IN", "NULL", "TRUE", "FALSE"})
 
 
@@ -39,7 +40,12 @@ class Node:
 
     @property
     def columns(self) -> set[str]:
-        return {node.text for node in self.walk() if node.kind in ("column", "before", "after")}
+        return {node.text for node in self.walk() if node.kind in _COLUMNS}
+
+    def renaming(self, names: Mapping[str, str]) -> "Node":
+        """Return the same tree with other names for some columns."""
+        text = names.get(self.text, self.text) if self.kind in _COLUMNS else self.text
+        return Node(self.kind, text, tuple(argument.renaming(names) for argument in self.arguments))
 
     def __str__(self) -> str:
         parts = [str(argument) for argument in self.arguments]

@@ -3,11 +3,11 @@
 The trail is not used, since it may leave out what the application needs.
 """
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from yb_extract.errors import Code, YbxError
@@ -17,6 +17,7 @@ from yb_extract.model.names import Name
 from yb_extract.model.structure import CONSTRAINTS, INDEXED, ROUTINES, Kind, SchemaObject, Structure
 from yb_extract.pipeline.compare import coverage
 from yb_extract.pipeline.compare.facts import PipelineFacts
+from yb_extract.pipeline.cutover.columns import holds_all, misplaced_columns
 from yb_extract.pipeline.cutover.owner_rights import read_other_roles, with_owner_rights
 from yb_extract.pipeline.cutover.schema import copied_tables, excluded_kinds
 from yb_extract.pipeline.cutover.steps import counted
@@ -36,9 +37,6 @@ _MOST_SHOWN = 20
 _UNNOTICED = (Kind.COMMENT, Kind.STATISTICS, Kind.DEFAULT_PRIVILEGES)
 _FOR_A_DBA = (Kind.EXTENSION, Kind.OTHER)
 """The kinds that we may be unable to create, while the DBA of a PostgreSQL server always can."""
-_WIDTHS = (("smallint", "integer", "bigint"), ("real", "double precision"))
-_DECIMALS = re.compile(r"\((\d)\)")
-_LIMITED = re.compile(r"(character varying|character|text|numeric|bit varying)(?:\((\d+)(?:,(\d+))?\))?")
 
 
 @dataclass
@@ -94,6 +92,7 @@ async def judge_structure(
         fix += f"{'; or ' * bool(fix)}go on without each that does no harm: {' '.join(options)}"
         message = f"the application would miss or trip over {counted(len(listed), 'object')} on the target"
         verdict.problems.append(YbxError(Code.TARGET_NOT_READY, message, fix))
+    verdict.problems += islice(_order_problems(diff, accepted), _MOST_SHOWN)
     owners = [one for one in groups.pop(_Judge.OWNER, []) if one not in needed]
     later = [
         *diff.script(diff.repair.steps([one for one in owners if one.found])),
@@ -119,6 +118,14 @@ async def judge_structure(
             verdict.notes.append(f"{excuse}: {'; '.join(shown[:_MOST_SHOWN])}{more}.")
     verdict.notes += _stale_bodies(diff)
     return verdict
+
+
+def _order_problems(diff: TargetDiff, accepted: Collection[str]) -> Iterator[YbxError]:
+    for table, message in misplaced_columns(diff.comparison):
+        if (label := f"{display_name(*table.qualified_name)}:order") not in accepted:
+            fix = "give the target's table the source's order; or, if the application names its columns in "
+            fix += f"every INSERT and SELECT, go on: --accept {shlex.quote(label)}"
+            yield YbxError(Code.TARGET_NOT_READY, message, fix)
 
 
 def _label(diff: TargetDiff, one: Difference) -> str:
@@ -222,7 +229,7 @@ class _Judge:
         if subject.kind is Kind.COLUMN and one.found:
             collations = {column.options.get("collation") for column in (subject, one.found)}
             is_same_type = subject.definition == one.found.definition
-            return _is_narrower(one.found.definition, subject.definition) or (
+            return not holds_all(one.found.definition, subject.definition) or (
                 is_same_type and len(collations) > 1
             )
         if subject.kind is Kind.GRANT:
@@ -266,21 +273,3 @@ class _Judge:
             return True
         own = own_unique_indexes(pair.copy, pair.table, key) if pair and pair.table else ()
         return any(index.name == extra.name for index in own)
-
-
-def _is_narrower(ours: str, theirs: str) -> bool:
-    """Tell whether the type `ours` is one like `theirs` that holds less. Any other type is a DBA's choice."""
-    ours, theirs = ours.removesuffix("[]"), theirs.removesuffix("[]")
-    for widths in _WIDTHS:
-        if ours in widths and theirs in widths:
-            return widths.index(ours) < widths.index(theirs)
-    if ours.startswith(("time", "interval")) and _DECIMALS.sub("", ours) == _DECIMALS.sub("", theirs):
-        has, had = (int(match[1]) if (match := _DECIMALS.search(name)) else 6 for name in (ours, theirs))
-        return has < had
-    one, other = _LIMITED.fullmatch(ours), _LIMITED.fullmatch(theirs)
-    if not (one and other and one[2]):
-        return False
-    if not other[2]:
-        return True
-    (size, scale), (other_size, other_scale) = ((int(m[2]), int(m[3] or 0)) for m in (one, other))
-    return scale < other_scale or size - scale < other_size - other_scale

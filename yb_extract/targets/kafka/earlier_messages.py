@@ -5,7 +5,7 @@ from zlib import crc32
 import msgspec
 
 from yb_extract.formats.messages import Format
-from yb_extract.model.derived import source_of
+from yb_extract.model.derived import UNDERIVED, source_of
 from yb_extract.trail import Layout
 
 
@@ -19,10 +19,22 @@ def changes_key(layout: Layout, key_columns: tuple[str, ...]) -> bool:
         or (
             change.kind == "retype"
             and change.column in key
-            and not _are_alike(change.was, types[change.column])
+            and not _shows_same_text(change.was, types[change.column])
         )
         for change in layout.changes
     )
+
+
+def rescales_key(layout: Layout, key_columns: tuple[str, ...]) -> bool:
+    """Tell whether the layout has given the numbers in a key other decimals, which `keying` cannot see."""
+    types = {c.name: c.type_name for c in layout.columns if c.name in (key_columns or layout.key)}
+    retyped = ((c.was, types[c.column]) for c in layout.changes if c.kind == "retype" and c.column in types)
+    return any(_are_alike(was, now) and not _shows_same_text(was, now) for was, now in retyped)
+
+
+def _shows_same_text(was: str, now: str) -> bool:
+    scales = [name.partition(",")[2] for name in (was, now)]
+    return _are_alike(was, now) and scales[1] in ("", scales[0])
 
 
 def _are_alike(*type_names: str) -> bool:
@@ -55,5 +67,8 @@ def changes_unit(layout: Layout, form: Format) -> str | None:
 def keying(layout: Layout, key_columns: tuple[str, ...], partitions: int) -> int:
     """Return a checksum of all that decides under which key, and in which partition, a row's messages go."""
     key = (column for column in layout.columns if column.name in (key_columns or layout.key))
-    parts = [(c.name, "" if _are_alike(c.type_name) else c.type_name, c.mask) for c in key]
+    formulas = dict((layout.derivation or UNDERIVED).formulas)
+    parts = [
+        (c.name, "" if _are_alike(c.type_name) else c.type_name, c.mask, formulas.get(c.name)) for c in key
+    ]
     return crc32(msgspec.json.encode([source_of(layout.qualified_name), parts, partitions]))

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -20,11 +19,11 @@ from yb_extract.model.names import Name
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.postgres import sql
 from yb_extract.replicat.group import ReplicatGroup
-from yb_extract.targets.kafka.earlier_messages import keying, outdates_rows
+from yb_extract.targets.kafka.earlier_messages import keying, outdates_rows, rescales_key
 from yb_extract.targets.kafka.position import SavedPosition, TopicStates
 from yb_extract.targets.kafka.producer import BY_KEY, TransactionalProducer
 from yb_extract.targets.kafka.topics import COMPACTED, KEPT_WHOLE, TopicFacts, Topics, TopicSpec
-from yb_extract.trail import Layout, Position, TableEvent, TrailReader
+from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import Table, TableState
 
 log = logging.getLogger(__name__)
@@ -102,11 +101,7 @@ class TopicOwners:
 
     def _states_at(self, position: Position) -> dict[Name, str]:
         if self._states is None:
-            events = TrailReader(
-                self._replicat.trail.file(position.sequence), keys=self._replicat.keys
-            ).table_events()
-            so_far = takewhile(lambda event: event.position <= position, events)
-            self._states = {e.layout.qualified_name: e.state for e in so_far if e.op != "truncate"}
+            self._states = {name: event.state for name, event in self._replicat.last_events(position).items()}
         return self._states
 
     def _conflict(self, target: Name, name: Name) -> YbxError:
@@ -230,9 +225,12 @@ class Router:
         if former:
             self.former_columns[destination.topic] = former
 
-    def note_keying(self, destination: TopicRoute, layout: Layout) -> None:
+    def note_keying(self, destination: TopicRoute, event: TableEvent) -> None:
         """Note how a topic's rows are keyed, at its table's first event. An earlier table's may be there."""
-        if self.keyings.get(topic := destination.topic) is None:
+        layout, topic = event.layout, destination.topic
+        if event.op == "layout" and rescales_key(layout, destination.key_columns):
+            self.keyings[topic] = 0
+        elif self.keyings.get(topic) is None:
             is_foreign = topic not in self.keyings and layout.keeps_rows and self.has_messages(destination)
             now = keying(layout, destination.key_columns, self.partitions[topic])
             self.keyings[topic] = 0 if is_foreign else now

@@ -159,7 +159,7 @@ class KafkaSession:
     def _send_event(self, destination: TopicRoute, event: TableEvent, *, had_rows: bool) -> None:
         layout, name = event.layout, event.layout.qualified_name
         destination.takes_partial_rows = False  # compaction is often turned back on around a reload
-        self.router.note_keying(destination, layout)
+        self.router.note_keying(destination, event)
         if event.op in ("truncate", "load_begin"):
             self._clear(destination, event)
         was_stale = self.states[name] != LIVE

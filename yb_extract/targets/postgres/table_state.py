@@ -217,10 +217,14 @@ class TableCopy(Struct):
         is_edited = self.provenance.fingerprint not in ("", self.derivation.fingerprint)
         if key and is_edited and not self.layout.key:
             return set(self.written_columns)
+        was, now = self.provenance.formulas, dict(self.derivation.formulas)
+        is_checked = is_edited and not self.mirrors_source
         return {
             attnum
             for attnum, name in self.written_columns.items()
-            if name in key and self.provenance.is_remasked(attnum, self.derivation.inputs_of(name))
+            if name in key
+            if self.provenance.is_remasked(attnum, self.derivation.inputs_of(name))
+            or (is_checked and was.get(name) != now.get(name))
         }
 
     def misses(self, refusal: Refusal) -> bool:
@@ -232,6 +236,7 @@ class TableCopy(Struct):
         names = {binding.attnum: binding.applied_name for binding in self.bindings}
         if self.written_columns and (attnums is None or self.remasked_key.issubset(attnums)):
             self.provenance.fingerprint = self.derivation.fingerprint
+            self.provenance.formulas = dict(self.derivation.formulas)
         for attnum, name in self.written_columns.items():
             if attnums is None or attnum in attnums:
                 self.provenance.record(attnum, names.get(attnum, name), self.derivation.inputs_of(name))

@@ -38,6 +38,8 @@ class Provenance(Struct, omit_defaults=True):
     """The scopes in which the copy has written rows."""
     fingerprint: str = field(name="fingerprint", default="")
     """The MAP under which the copy last wrote rows."""
+    formulas: dict[str, int] = field(name="formulas", default_factory=dict)
+    """That MAP's `Derivation.formulas`."""
     relation_id: int = field(name="relation_id", default=0)
     attnums: dict[str, int] = field(name="attnums", default_factory=dict)
     """The source's number for each of its columns, which shows the renames in layouts that were missed."""
@@ -66,7 +68,8 @@ class Provenance(Struct, omit_defaults=True):
         """Take over the record of another copy that has left rows in the same table."""
         self.table, self.table_oid = earlier.table, earlier.table_oid
         self.scopes = sorted({*self.scopes, *earlier.scopes})
-        self.fingerprint = self.fingerprint or earlier.fingerprint
+        if not self.fingerprint:
+            self.fingerprint, self.formulas = earlier.fingerprint, earlier.formulas
         for attnum, column in earlier.columns.items():
             self._merge(attnum, column.name, column.masks)
 

@@ -25,7 +25,8 @@ def problem(copy: TableCopy, table: TargetTable | None, routes: TableMap) -> str
     if copy.discards.rows and copy.is_written:
         return f"{LACKS_CHANGES}: {copy.discards.rows:,}; {_fix_for_discards(copy)}"
     if copy.discards.doubt and copy.is_written:
-        fix = "run `yb-extract compare`, and update at the source the inputs of the rows that differ"
+        fix = "run `yb-extract compare`, and at the source write the inputs of the rows that differ anew"
+        fix += " (a long text only by an expression, such as body || '')"
         if not copy.mirrors_source:
             fix = "check the rows that it got at that time, and then run `yb-extract compare --repair`"
         return f"{_IN_DOUBT}, since {copy.discards.doubt}; {fix}"

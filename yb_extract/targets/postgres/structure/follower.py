@@ -27,7 +27,12 @@ from yb_extract.targets.postgres.structure.reconciler import Reconciler, as_erro
 from yb_extract.targets.postgres.structure.refusals import blamed_links
 from yb_extract.targets.postgres.structure.steps import TargetFacts
 from yb_extract.targets.postgres.structure.type_names import TypeNames, suppliers
-from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure, wanted_structure
+from yb_extract.targets.postgres.structure.wanted import (
+    TABLE_FRAME,
+    WantedStructure,
+    all_generating_routines,
+    wanted_structure,
+)
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.transaction import TargetTransaction
@@ -141,7 +146,7 @@ class StructureFollower:
         transaction, reconciler, memory = self._transaction, self._reconciler, self._memory
         memory.loosened_for = None
         await transaction.commit()
-        needed = {*memory.needed_objects, *(self._new_needs(previous.source) if previous else ())}
+        needed = {*memory.needed_objects, *(self._new_needs(previous) if previous else ())}
         is_first = previous is not None and not previous.source.generation
         self._set_due(is_due=True)
         await reconciler.run(
@@ -166,8 +171,11 @@ class StructureFollower:
         for callback in self._transaction.before_loosening:
             await callback()
 
-    def _new_needs(self, earlier: Structure) -> Iterator[str]:
+    def _new_needs(self, previous: WantedStructure) -> Iterator[str]:
         """Yield the ids of what the source's columns have come to need, as by a change of type."""
+        earlier, structure = previous.source, self._wanted.structure
+        if earlier.generation == structure.generation:
+            yield from (o.id for o in all_generating_routines(structure) if o.id not in previous.watched)
         for subject in self._structures.newest:
             if subject.kind is Kind.COLUMN and (was := earlier.objects.get(subject.id)):
                 yield from set(subject.needs) - set(was.needs)

@@ -42,6 +42,11 @@ def is_same_rule(one: SchemaObject, other: SchemaObject) -> bool:
     return one.kind is other.kind and not differs(one, other)
 
 
+def _is_renamed_routine(link: Link, subject: SchemaObject) -> bool:
+    """Tell whether a counterpart must give up its name, which other bodies may now call another by."""
+    return subject.kind in ROUTINES and subject.qualified_name != link.source.qualified_name
+
+
 class Matching:
     """The links after a reading of the target, and the counterpart of each wanted object that has one."""
 
@@ -99,7 +104,7 @@ class Matching:
         elif subject is None and found and is_comparable and link.source.id in self.wanted.source.unrecorded:
             # Its table has left the capture, perhaps to be dropped, and then the counterpart must go too.
             self.links[link.source.id] = replace(link, is_owed=False)
-        elif subject is None or subject.id not in self.wanted.watched:
+        elif subject is None or not (subject.id in self.wanted.watched or _is_renamed_routine(link, subject)):
             return
         elif found and self._is_outdated(link, subject, found):
             self._retire(link, found)

@@ -11,7 +11,7 @@ from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.mapping.map_rules import TableMap
 from yb_extract.model.names import Name
 from yb_extract.model.structure import CONSTRAINTS, RELATIONS, Kind, SchemaObject, Structure
-from yb_extract.model.structure_text import moved
+from yb_extract.model.structure_text import moved, with_callees
 
 TABLE_FRAME = frozenset({Kind.TABLE, Kind.COLUMN, Kind.GENERATED, Kind.ATTACHMENT})
 """The kinds that the trail's layouts keep in step, for a table whose rows are streamed."""
@@ -103,7 +103,7 @@ def wanted_structure(
     created = {id for id in asked if scopes[structure.objects[id].kind]}
     for_rows = _closure(
         structure,
-        [*tables, *_derived_needs(source, structure, routes)],
+        [*tables, *_derived_needs(source, structure, routes), *all_generating_routines(structure)],
         ROW_RULES | {Kind.INDEX},
         frozenset(),
     )
@@ -112,6 +112,13 @@ def wanted_structure(
     if shares_database:
         watched = {id for id in watched if not _is_the_sources(source, structure, id)}
     return WantedStructure(source, structure, frozenset(created & watched), frozenset(watched), excluded)
+
+
+def all_generating_routines(structure: Structure) -> list[SchemaObject]:
+    """Return the routines that generated columns may call, also from the body of another."""
+    needs = (structure.objects[id] for o in structure if o.kind is Kind.GENERATED for id in o.needs)
+    roots = [subject for subject in needs if not subject.table]
+    return with_callees(structure, structure.with_needs(roots)) if roots else []
 
 
 def _derived_needs(source: Structure, structure: Structure, routes: TableMap) -> Iterator[SchemaObject]:
