@@ -1,5 +1,7 @@
 """A cut-over finds the differences that neither the trail nor `compare` shows."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.pipeline.test_cutover import cut_over, said
@@ -147,7 +149,11 @@ def test_an_array_a_time_or_a_float_that_would_round_the_application_s_values_re
         ("text", "integer", False),
         ("text[]", "text", False),
         ("numeric(9,2)", "numeric(9,1)", False),
-        ("numeric(10,2)", "numeric(9,1)", True),
+        ("numeric(10,2)", "numeric(9,1)", False),
+        ("numeric", "numeric(9,1)", False),
+        ("numeric", "integer", False),
+        ("character(5)", "character(3)", False),
+        ("numeric(10,1)", "numeric(9,1)", True),
         ("text", "character varying(5)", True),
         ("bigint[]", "integer[]", True),
         ("public.mood", "public.mood", True),
@@ -155,6 +161,35 @@ def test_an_array_a_time_or_a_float_that_would_round_the_application_s_values_re
 )
 def test_only_a_wider_type_of_the_same_kind_stands_in_for_another(ours, theirs, holds):
     assert holds_all(ours, theirs) == holds
+
+
+def test_another_collation_or_isolation_level_refuses(pg_replicat):
+    source = pg_replicat.source
+    source.sql('CREATE TABLE t (id int PRIMARY KEY, a varchar(9) COLLATE "POSIX")')
+    pg_replicat.target.sql("CREATE TABLE t (id int PRIMARY KEY, a text)")
+    database = source.value("SELECT current_database()")
+    source.sql(f"ALTER DATABASE {database} SET default_transaction_isolation = 'repeatable read'")
+    pg_replicat.extract.register(LOADED)
+    refusals = str(cut_over(pg_replicat, expect=3)["errors"])
+    assert "column a " in refusals
+    assert "default_transaction_isolation is repeatable read" in refusals
+
+
+def test_a_database_with_another_locale_must_be_accepted(pg_replicat):
+    replicat, usual = pg_replicat, pg_replicat.target
+    was, ctype = usual.sql("SELECT datname, datctype FROM pg_database WHERE datname = current_database()")[0]
+    locale = "C.UTF-8" if ctype == "C" else "C"
+    usual.sql(f"CREATE DATABASE {was}_c TEMPLATE template0 LC_COLLATE '{locale}' LC_CTYPE '{locale}'")
+    try:
+        replicat.target = replace(usual, url=usual.url.replace(was, f"{was}_c"), _connection=None)
+        replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+        replicat.extract.register(LOADED)
+        assert f"by LC_COLLATE {locale} and" in str(cut_over(replicat.configure(), expect=3)["errors"])
+        assert cut_over(replicat, "--accept", "locale", "--accept", "timezone")["may_start"]
+    finally:
+        replicat.target = usual
+        usual.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{was}_c'")
+        usual.sql(f"DROP DATABASE {was}_c")
 
 
 def test_columns_in_another_order_must_be_accepted(pg_replicat):

@@ -394,9 +394,12 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
 
 
 def _renamed_later(names: Collection[str], source: Layout, last: Layout | None) -> dict[str, str]:
-    """Return the present name of each column that has one of these names in the table's last layout."""
-    now = dict(source.numbered_columns)
-    later = last.numbered_columns if last else ()
+    """Return the present name of each column that has one of these names in a later layout, or a fellow's."""
+    if last is None:
+        return {}
+    by_root = 0 != source.root_id == last.root_id
+    now = dict(source.root_columns if by_root else source.numbered_columns)
+    later = last.root_columns if by_root else last.numbered_columns
     return {name: now[number] for number, name in later if name in names and number in now}
 
 

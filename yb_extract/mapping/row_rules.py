@@ -103,6 +103,11 @@ class RowRules:
         """Whether another key may give other results, as it does for an @RANGE that names no columns."""
         return "@RANGE" in str(self)
 
+    def may_withhold(self, columns: Collection[str]) -> bool:
+        """Tell whether the rules may keep back rows or values of a table that has these columns."""
+        lists_columns = self.column_map is not None and not self.column_map.uses_defaults
+        return bool(self.filters) or lists_columns or any(each.target in columns for each in self.assignments)
+
     def assigning(self, target: str, expression: str) -> Self:
         """Return the rules with one more entry in their COLMAP, in the place of any for the same column."""
         by_target = {each.target: each for each in self.assignments}

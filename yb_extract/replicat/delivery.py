@@ -6,8 +6,6 @@ import time
 from contextlib import suppress
 from typing import TypeGuard
 
-from msgspec.structs import replace
-
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Request, Retry, Skip
 from yb_extract.errors import Code, TransientError, YbxError
@@ -21,7 +19,7 @@ from yb_extract.model.row_batch import TrailItem, last_position
 from yb_extract.model.structure import Structure
 from yb_extract.replicat.batching import Batcher, DeliveryBatch, is_between_transactions
 from yb_extract.replicat.derived_tables import MappingStage
-from yb_extract.replicat.escapes import refuse_escapes
+from yb_extract.replicat.escapes import Escapes
 from yb_extract.replicat.failed_row import FailedRow
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.prefetch import PrefetchedBlock, Prefetcher
@@ -80,7 +78,7 @@ class Delivery:
         """Deliver until interrupted, or until the target has every commit up to `catch_up_to_micros`."""
         try:
             await self._open()
-            await self._check_maps()
+            await self._open_escapes()
             if await self._open_row_store(interrupted):
                 await self._serve_requests()
                 await self._open_mapping()
@@ -202,13 +200,13 @@ class Delivery:
             with TrailFile(replicat.trail, oldest) as file:
                 self._stale_announcement = Position(oldest, file.first_offset, 0)
 
-    async def _check_maps(self) -> None:
-        """Check the MAPs of a new process or file against the tables whose events have been delivered."""
-        replicat, memory = self._replicat, self.target.memory
-        if self.committed and memory.checked_settings is not replicat.settings:
-            events = await asyncio.to_thread(replicat.last_events, self.committed)
-            refuse_escapes(replicat, (replace(event, renamed_from=None) for event in events.values()))
-        memory.checked_settings = replicat.settings
+    async def _open_escapes(self) -> None:
+        """Begin to follow the tables' names, unless an earlier session with the same file has."""
+        memory = self.target.memory
+        if not (memory.escapes and memory.escapes.replicat is self._replicat):
+            escapes = Escapes(self._replicat, self.target.derivations().values())
+            await asyncio.to_thread(escapes.start, self.committed)
+            memory.escapes = escapes
 
     async def _open_row_store(self, interrupted: asyncio.Event) -> bool:
         """Bring the row store, if one is needed, to the target's position. Return False if interrupted."""
@@ -286,8 +284,8 @@ class Delivery:
     async def _deliver(self, batch: DeliveryBatch) -> None:
         items = batch.items
         first, last = items[0].position, last_position(items[-1])
-        if batch.stands_alone:
-            refuse_escapes(self._replicat, items)
+        if batch.stands_alone and (escapes := self.target.memory.escapes):
+            escapes.check(items)
         if first == self._stale_announcement:
             items = _with_gaps_for_purged_rows(items, self._replicat.routes)
         is_grouped = self._joins_event_group(batch)

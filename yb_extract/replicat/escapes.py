@@ -1,23 +1,116 @@
 """Finds the tables whose rows would slip past a MAP or a MAPEXCLUDE, because they come under another name."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.mapping.row_rules import NO_RULES, RowRules
+from yb_extract.model.derived import Derivation
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.replicat.group import ReplicatGroup
-from yb_extract.trail import TableEvent
+from yb_extract.trail import Position, TableEvent, TrailReader
 from yb_extract.trail.state import TableState
 
 
-def refuse_escapes(replicat: ReplicatGroup, items: Iterable[TrailItem]) -> None:
-    """Raise if one of these items' tables must wait until the parameter file says what to do with it."""
-    for event in items:
-        if type(event) is TableEvent and event.state != TableState.NOT_CAPTURED:
-            name = event.layout.qualified_name
-            if problem := unmapped_partition(replicat, name, event.partition_of) or _renamed(replicat, event):
-                raise problem
+class _Place(NamedTuple):
+    """All that decides which statements take a table."""
+
+    name: Name
+    parents: tuple[Name, ...]
+
+
+class Escapes:
+    """Follows each table by its id, and raises when one must wait until the parameter file decides on it."""
+
+    def __init__(self, replicat: ReplicatGroup, stored: Iterable[Derivation]) -> None:
+        self.replicat = replicat
+        self._places: dict[int, tuple[Position, _Place]] = {}
+        self._columns = defaultdict[int, set[str]](set)
+        """The names that each table's columns have had."""
+        self._renamed_columns = {was for each in stored for was, _ in each.renamed or each.last_renamed}
+
+    def start(self, position: Position | None) -> None:
+        """Check the statements against the tables at the target's position, or against the whole trail."""
+        if position:
+            last = {}
+            for event in self.replicat.events_until(position):
+                self._note(event)
+                last[event.layout.qualified_name] = event
+            for event in last.values():
+                self._refuse_partition(event)
+        elif self.replicat.settings.excluded_maps or self.replicat.routes.has_derived:
+            self._check_earlier_names()
+
+    def _check_earlier_names(self) -> None:
+        """Refuse a table that a new Replicat would deliver under a name from before its file was written."""
+        places = defaultdict[int, dict[_Place, None]](dict)
+        with suppress(YbxError):  # the delivery stops at the damage, and says why
+            for event in TrailReader(self.replicat.settings.trail, keys=self.replicat.keys).table_events():
+                if event.op != "truncate" and event.state != TableState.NOT_CAPTURED:
+                    self._note(event)
+                    places[event.relation_id][_place_of(event)] = None
+        last, self._places = self._places, {}
+        for relation_id, (_, place) in last.items():
+            for earlier in places[relation_id]:
+                self._refuse_move(relation_id, place, earlier)
+
+    def check(self, items: Iterable[TrailItem]) -> None:
+        """Check items that are about to be delivered. A new session may deliver some again."""
+        for event in items:
+            if type(event) is not TableEvent or event.op == "truncate":
+                continue
+            self._refuse_partition(event)
+            since, was = self._places.get(event.relation_id, (None, None))
+            if since and event.position <= since:
+                continue
+            if not was and event.renamed_from:
+                was = _Place(event.renamed_from, event.partition_of)
+            if was and event.state != TableState.NOT_CAPTURED:
+                self._refuse_move(event.relation_id, was, _place_of(event))
+            self._note(event)
+
+    def _note(self, event: TableEvent) -> None:
+        """Note a table's place, unless no statement takes it there: it may come back from that."""
+        routes, place = self.replicat.routes, _place_of(event)
+        is_taken = routes.excludes(place.name) or bool(routes.copies(*place))
+        is_new = event.state != TableState.NOT_CAPTURED or event.relation_id not in self._places
+        if event.relation_id and is_taken and is_new:
+            self._places[event.relation_id] = event.position, place
+        if self.replicat.routes.has_derived:
+            self._columns[event.relation_id].update(event.layout.column_names)
+
+    def _refuse_partition(self, event: TableEvent) -> None:
+        problem = unmapped_partition(self.replicat, *_place_of(event))
+        if problem and event.state != TableState.NOT_CAPTURED:
+            raise problem
+
+    def _refuse_move(self, relation_id: int, was: _Place, now: _Place) -> None:
+        """Raise if a wildcard would deliver at one place what the statements for another leave out."""
+        routes, shown = self.replicat.routes, display_name(*now.name)
+        if was == now or routes.is_chosen(now.name) or not (rules := self._row_rules(now)):
+            return
+        if was.parents and any(routes.is_chosen(p) and not routes.excludes(p) for p in now.parents):
+            return
+        fix = f"add MAPEXCLUDE {shown}; or a MAP that names it in full, to deliver it"
+        if routes.excludes(was.name):
+            raise _escape("renamed table", now.name, "MAPEXCLUDE", was.name, fix)
+        earlier, columns = self._row_rules(was), self._columns[relation_id] | self._renamed_columns
+        if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
+            owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
+            fix = f"give it a MAP with the same filters and COLMAP; or {fix} otherwise"
+            raise _escape("table", now.name, "MAP", owner, fix)
+
+    def _row_rules(self, place: _Place) -> set[RowRules]:
+        routes = self.replicat.routes.copies(*place).values()
+        return {rows for route in routes for rows in [rule.rows for rule in route.rules] or [NO_RULES]}
+
+
+def _place_of(event: TableEvent) -> _Place:
+    return _Place(event.layout.qualified_name, event.partition_of)
 
 
 def unmapped_partition(replicat: ReplicatGroup, name: Name, parents: tuple[Name, ...]) -> YbxError | None:
@@ -43,15 +136,6 @@ def unmapped_partition(replicat: ReplicatGroup, name: Name, parents: tuple[Name,
         f"{display_name(*parent)} is mapped, but its rows come from its partition {display_name(*name)}",
         f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
     )
-
-
-def _renamed(replicat: ReplicatGroup, event: TableEvent) -> YbxError | None:
-    """Return an error if a rename has brought an excluded table within reach of a wildcard."""
-    routes, was, name = replicat.routes, event.renamed_from, event.layout.qualified_name
-    if not (was and routes.excludes(was) and routes.copies(name, event.partition_of)):
-        return None
-    fix = f"add MAPEXCLUDE {display_name(*name)}; or a MAP that names it in full, to deliver it"
-    return None if routes.is_chosen(name) else _escape("renamed table", name, "MAPEXCLUDE", was, fix)
 
 
 def _escape(what: str, name: Name, keyword: str, other: Name, fix: str) -> YbxError:

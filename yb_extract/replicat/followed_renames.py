@@ -32,7 +32,14 @@ class FollowedRenames:
 
     @cached_property
     def _last_layouts(self) -> dict[int, Layout]:
-        return {table.relation_id: table.layout for table in self._read_tables()}
+        """The last layout of each table, and of one captured partition of each topmost parent."""
+        tables = self._read_tables()
+        roots = {t.layout.root_id: t.layout for t in tables if t.state != TableState.NOT_CAPTURED}
+        return {table.relation_id: table.layout for table in tables} | roots
+
+    def _last_layout(self, event: TableEvent) -> Layout | None:
+        ids = filter(None, (event.layout.root_id, event.relation_id))
+        return next(filter(None, map(self._last_layouts.get, ids)), None)
 
     def _index(self, derivation: Derivation) -> None:
         for relation_id in filter(None, (derivation.relation_id, derivation.root_id)):
@@ -65,9 +72,7 @@ class FollowedRenames:
             sibling = replace(sibling, source_columns=())
         if stored and event.state != TableState.NOT_CAPTURED:
             stored = replace(stored, last_renamed=())
-        table = DerivedTable(
-            route, source, stored, sibling, lambda: self._last_layouts.get(event.relation_id)
-        )
+        table = DerivedTable(route, source, stored, sibling, lambda: self._last_layout(event))
         table.starting_at(event.position, event.relation_id)
         if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
             table.gap_reason = table.problem

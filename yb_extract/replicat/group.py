@@ -1,5 +1,6 @@
 """A Replicat's group, as its process and its commands use it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -66,8 +67,10 @@ class ReplicatGroup(Group):
         events = TrailReader(self.settings.trail, keys=self.keys).table_events()
         return {event.layout.qualified_name for event in events if event.op == "load_begin"}
 
-    def last_events(self, position: Position) -> dict[Name, TableEvent]:
-        """Return each table's last event up to a position, other than a truncate."""
+    def events_until(self, position: Position) -> Iterator[TableEvent]:
+        """Yield the table events of a position's file up to there, other than truncates."""
         events = TrailReader(self.trail.file(position.sequence), keys=self.keys).table_events()
-        so_far = takewhile(lambda event: event.position <= position, events)
-        return {event.layout.qualified_name: event for event in so_far if event.op != "truncate"}
+        return (e for e in takewhile(lambda e: e.position <= position, events) if e.op != "truncate")
+
+    def last_events(self, position: Position) -> dict[Name, TableEvent]:
+        return {event.layout.qualified_name: event for event in self.events_until(position)}

@@ -50,13 +50,13 @@ from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.daemon.monitoring.status import Status
 from yb_extract.daemon.state_folder import Proof, Retry
 from yb_extract.errors import Code, YbxError
 from yb_extract.model.derived import Derivation
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
+from yb_extract.replicat.escapes import Escapes
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import LookAhead
 from yb_extract.replicat.skipping import SkippedSpan
@@ -126,8 +126,7 @@ class ProcessMemory:
     look_ahead: LookAhead = field(default_factory=LookAhead)
     refused_transaction: SkippedSpan | None = None
     """The last transaction that REPERROR has left out."""
-    checked_settings: ReplicatSettings | None = None
-    """The settings whose MAPs are known to fit the tables at the target's position."""
+    escapes: Escapes | None = None
 
     def warn_once(self, warning: YbxError) -> None:
         """Log a warning, unless an earlier session has."""

@@ -55,6 +55,15 @@ def test_a_key_with_other_values_doubles_no_kept_row(postgres, pg_extract, repli
     assert table_from(replicat.read("t")) == [{"id": "201" if computed else "1.00"}]
 
 
+def test_another_constant_in_the_key_doubles_no_kept_row(postgres, pg_extract, replicat):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    maps = "IGNOREDELETES\nMAP public.t, TARGET public.t, COLMAP (id = id, site = '{}'), KEYCOLS (site, id);"
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    replicat.configure(maps=maps.format("eu")).catch_up()
+    load_as_asked(pg_extract, replicat.configure(maps=maps.format("emea")))
+    assert table_from(replicat.read("t")) == [{"id": "1", "site": "emea"}]
+
+
 def test_an_excluded_table_that_cannot_be_captured_holds_nothing_up(postgres, pg_extract, replicat):
     postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE t (id int)")
     pg_extract.register("INITIALLOAD\nTABLE public.k;")

@@ -141,3 +141,14 @@ def test_an_excluded_table_waits_when_it_is_renamed(postgres, pg_extract, replic
     pg_extract.catch_up()
     replicat.catch_up()
     assert ("secret" in sent(replicat)) == answer.startswith("MAP ")
+
+
+def test_in_a_partition_that_was_dropped_before_the_rename(postgres, pg_extract, replicat):
+    postgres.sql(PARTITIONED, PARTITION, ROW.format(1), ROW.format(2))
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    for step in ("DROP TABLE o1", RENAME):
+        postgres.sql(step)
+        pg_extract.catch_up()
+    replicat.configure(maps=HIDING.replace("card", "pan")).catch_up(expect=(0, 3))
+    assert [message.value["after"] for message in replicat.read("o1")][-1] == {"id": 1, "pan": "x"}
+    assert "secret" not in sent(replicat)

@@ -7,14 +7,14 @@ from yb_extract.model.layout import display_name
 from yb_extract.model.structure import Kind, SchemaObject
 from yb_extract.postgres.structure.comparison import Comparison
 
-_WIDTHS = (("smallint", "integer", "bigint", "numeric"), ("real", "double precision"))
+_WIDTHS = (("smallint", "integer", "bigint"), ("real", "double precision"))
 _DECIMALS = re.compile(r"\((\d)\)")
-_LIMITED = re.compile(r"(character varying|character|text|numeric|bit varying)(?:\((\d+)(?:,(-?\d+))?\))?")
+_LIMITED = re.compile(r"(character varying|text|numeric|bit varying)(?:\((\d+)(?:,(-?\d+))?\))?")
 _FAMILIES = {"text": "character varying"}
 
 
 def holds_all(ours: str, theirs: str) -> bool:
-    """Tell whether the type `ours` is one like `theirs` that takes each of its values unchanged."""
+    """Tell whether the type `ours` is one like `theirs` that keeps and shows each of its values alike."""
     if ours.endswith("[]") != theirs.endswith("[]"):
         return False
     ours, theirs = ours.removesuffix("[]"), theirs.removesuffix("[]")
@@ -28,9 +28,9 @@ def holds_all(ours: str, theirs: str) -> bool:
     if not (one and other) or _FAMILIES.get(one[1], one[1]) != _FAMILIES.get(other[1], other[1]):
         return ours == theirs
     if not (one[2] and other[2]):
-        return not one[2]
+        return not (one[2] or other[3])  # a numeric without a scale would not round as the source's does
     (size, scale), (other_size, other_scale) = ((int(m[2]), int(m[3] or 0)) for m in (one, other))
-    return scale >= other_scale and size - scale >= other_size - other_scale
+    return scale == other_scale and size >= other_size
 
 
 def misplaced_columns(comparison: Comparison) -> Iterator[tuple[SchemaObject, str]]:

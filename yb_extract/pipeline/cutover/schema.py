@@ -40,8 +40,12 @@ _DATABASE_SETTINGS = """
          FROM pg_db_role_setting, pg_database d, unnest(setconfig) entry
          WHERE (d.oid, datname, setrole) = (setdatabase, current_database(), 0) AND entry LIKE name || '=%'),
         CASE name WHEN 'search_path' THEN boot_val ELSE reset_val END)
-    FROM pg_settings WHERE name IN ('TimeZone',
+    FROM pg_settings WHERE name IN ('TimeZone', 'default_transaction_isolation',
         'DateStyle', 'IntervalStyle', 'bytea_output', 'search_path', 'default_text_search_config')"""
+# The columns for a locale's provider and name differ between releases.
+_DATABASE_LOCALE = """
+    SELECT datcollate, datctype, coalesce(fields ->> 'datlocale', fields ->> 'daticulocale')
+    FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()"""
 _SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)|,mdy$")
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
@@ -213,6 +217,25 @@ async def setting_problems(
         for name, text in sorted(ours.items())
         if _plain(theirs[name]) != _plain(text) and name not in accepted
     ]
+
+
+async def locale_problems(
+    source: Connection, target: Connection, accepted: Collection[str]
+) -> list[YbxError]:
+    """Return an error if the databases sort text, or change its case, by other rules."""
+    ours, theirs = [_locale(*(await side.query(_DATABASE_LOCALE))[0]) for side in (source, target)]
+    if "locale" in accepted or ours.lower().replace("utf-8", "utf8") == theirs.lower().replace(
+        "utf-8", "utf8"
+    ):
+        return []
+    message = f"the source's database sorts and compares text by {ours}, and the target's by {theirs}"
+    fix = "create the target's database with the source's locale; or add --accept locale"
+    return [YbxError(Code.TARGET_NOT_READY, message, fix)]
+
+
+def _locale(collate: str | None, ctype: str | None, own: str | None) -> str:
+    collate, ctype = ("C" if name == "POSIX" else name for name in (collate, ctype))
+    return f"the locale {own}" if own else f"LC_COLLATE {collate} and LC_CTYPE {ctype}"
 
 
 def _plain(setting: str) -> str:

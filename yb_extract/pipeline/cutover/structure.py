@@ -228,10 +228,7 @@ class _Judge:
             return False
         if subject.kind is Kind.COLUMN and one.found:
             collations = {column.options.get("collation") for column in (subject, one.found)}
-            is_same_type = subject.definition == one.found.definition
-            return not holds_all(one.found.definition, subject.definition) or (
-                is_same_type and len(collations) > 1
-            )
+            return len(collations) > 1 or not holds_all(one.found.definition, subject.definition)
         if subject.kind is Kind.GRANT:
             whole = self._wanted.objects[subject.parent]
             # A sequence that a column owns has its table's owner.

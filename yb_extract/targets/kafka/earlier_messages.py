@@ -67,7 +67,8 @@ def changes_unit(layout: Layout, form: Format) -> str | None:
 def keying(layout: Layout, key_columns: tuple[str, ...], partitions: int) -> int:
     """Return a checksum of all that decides under which key, and in which partition, a row's messages go."""
     key = (column for column in layout.columns if column.name in (key_columns or layout.key))
-    formulas = dict((layout.derivation or UNDERIVED).formulas)
+    derivation = layout.derivation or UNDERIVED
+    formulas: dict[str, object] = dict((*derivation.formulas, *derivation.scope))
     parts = [
         (c.name, "" if _are_alike(c.type_name) else c.type_name, c.mask, formulas.get(c.name)) for c in key
     ]

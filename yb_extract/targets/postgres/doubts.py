@@ -48,7 +48,7 @@ class Doubts:
             if copy.layout.generated and copy.source in structure.tables:
                 was, now = copy.columns.routines, generating_routines(structure, copy.source)
                 for shown, _ in (now[key] for key in was.keys() & now.keys() if was[key][1] != now[key][1]):
-                    self._doubt(copy, f"{shown}, which generates a column, was replaced")
+                    self._doubt(copy, f"{shown}, which generates a column, was replaced or overloaded")
                 if was != now:
                     copy.columns.routines = now
                     self._transaction.changed.add(copy.source)

@@ -1,0 +1,77 @@
+"""What a Replicat's file leaves out of a table does not come through a wildcard under another name."""
+
+import pytest
+
+from tests.support.replicat import LOADED
+
+TABLES = "CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE o (id int PRIMARY KEY, card text)"
+ROW, RENAME = "INSERT INTO o VALUES (1, 'secret')", "ALTER TABLE o RENAME TO z"
+REST = "\nMAP public.*, TARGET public.*;"
+HIDING = "MAP public.{}, TARGET public.*, COLMAP (USEDEFAULTS, card = 'x');"
+STATEMENTS = ["MAPEXCLUDE public.{};", HIDING, "MAP public.{}, TARGET public.*, WHERE (id > 1);"]
+
+
+def everything(replicat):
+    names = replicat.target.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    return str([replicat.target.sql(f"TABLE {name}") for [name] in names])
+
+
+def start(replicat, maps, *statements):
+    replicat.source.sql(*statements)
+    replicat.extract.register(LOADED)
+    replicat.configure(maps=maps + REST).sync()
+
+
+def stops_until(replicat, name, maps):
+    for _ in range(2):
+        assert f"public.{name} would escape the MAP" in replicat.sync(expect=3).output
+    replicat.configure(maps=maps + REST).sync(expect=(0, 3))
+    replicat.sync()
+    assert "secret" not in everything(replicat)
+
+
+@pytest.mark.parametrize("statement", STATEMENTS)
+def test_after_a_rename(pg_replicat, statement):
+    start(pg_replicat, statement.format("o"), TABLES, ROW)
+    pg_replicat.source.sql(RENAME)
+    stops_until(pg_replicat, "z", statement.format("z"))
+
+
+@pytest.mark.parametrize("where", ["in another schema", "while unregistered"])
+def test_after_a_rename_that_the_trail_lacks(pg_replicat, where):
+    replicat, source = pg_replicat, pg_replicat.source
+    start(replicat, "MAPEXCLUDE public.o;", TABLES, ROW)
+    if where == "in another schema":
+        source.sql("CREATE SCHEMA w; ALTER TABLE o SET SCHEMA w")
+        replicat.sync()
+        source.sql("ALTER TABLE w.o RENAME TO z; ALTER TABLE w.z SET SCHEMA public")
+    else:
+        replicat.extract.run("unregister", "--yes")
+        source.sql(RENAME)
+        replicat.extract.run("register")
+    stops_until(replicat, "z", "MAPEXCLUDE public.o;\nMAPEXCLUDE public.z;")
+
+
+@pytest.mark.parametrize("statement", STATEMENTS[:2])
+def test_under_its_earlier_name_at_a_new_replicat(pg_replicat, statement):
+    pg_replicat.source.sql(TABLES, ROW)
+    pg_replicat.extract.register(LOADED).catch_up()
+    pg_replicat.source.sql(RENAME)
+    pg_replicat.configure(maps=statement.format("z") + REST)
+    stops_until(pg_replicat, "o", f"MAPEXCLUDE public.o;\n{statement.format('z')}")
+
+
+def test_after_a_partition_is_detached(pg_replicat):
+    partitioned = f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o DEFAULT"
+    start(pg_replicat, HIDING.format("o"), partitioned, ROW)
+    pg_replicat.source.sql("ALTER TABLE o DETACH PARTITION o1")
+    stops_until(pg_replicat, "o1", HIDING.format("o*"))
+    assert pg_replicat.target.sql("TABLE o1") == [(1, "x")]
+
+
+def test_a_map_that_only_adds_a_column_holds_up_no_rename(pg_replicat):
+    start(pg_replicat, "MAP public.o*, TARGET public.*, COLMAP (USEDEFAULTS, site = 'eu');", TABLES, ROW)
+    pg_replicat.source.sql(RENAME)
+    pg_replicat.sync(expect=(0, 3))
+    pg_replicat.sync()
+    pg_replicat.assert_equal("z")
