@@ -72,7 +72,7 @@ class DerivedTable:
             if unknown := assigned - {*source.column_names, *self._renamed}:
                 self._renamed |= _renamed_later(unknown, source, read_last_layout())
             own_names = tuple(sorted(unknown - self._renamed.keys()))
-        own_names = tuple(name for name in own_names if name not in source.column_names)
+        own_names = _still_own(own_names, route, source)
         derivation = structs.replace(
             stored,
             renamed=tuple(self._renamed.items()),
@@ -391,6 +391,16 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
     renamed = dict(tree.renamed) | dict(own.renamed)
     own_names = tuple(name for name in own.own_names if name in tree.own_names)
     return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
+
+
+def _still_own(names: tuple[str, ...], route: Route, source: Layout) -> tuple[str, ...]:
+    """Return the names other than those under which a plain value now overwrites a source column.
+
+    That may be meant to hide the column, so it is followed from here on. A computed column only collides.
+    """
+    assignments = (each for rule in route.rules for each in rule.rows.assignments)
+    blanked = {each.target for each in assignments if each.value.kind in ("text", "number", "word")}
+    return tuple(name for name in names if not (name in blanked and name in source.column_names))
 
 
 def _renamed_later(names: Collection[str], source: Layout, last: Layout | None) -> dict[str, str]:

@@ -66,7 +66,7 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     last_renamed: tuple[tuple[str, str], ...] = field(name="last_renamed", default=())
     """What `renamed` was when the source lost its name, for a copy that goes on from this one."""
     own_names: tuple[str, ...] = field(name="own_names", default=())
-    """The names that the MAP assigns, and that no source column has had."""
+    """The names that the MAP assigns, and that hide no source column."""
     dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())
     """The name and type of each column that a table with a `scope` has lost."""
     problem: str = field(name="problem", default="")

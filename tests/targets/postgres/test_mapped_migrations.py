@@ -118,7 +118,8 @@ def test_an_overwritten_column_stays_so_after_its_rename_in_a_copy_that_begins_l
     replicat.run("compare")
 
 
-def test_a_rename_is_followed_through_an_edit_but_not_into_another_table(pg_replicat):
+@pytest.mark.parametrize("other", ["note", "pan"])
+def test_a_rename_is_followed_through_an_edit_but_not_into_another_table(pg_replicat, other):
     replicat, source = pg_replicat, pg_replicat.source
     source.sql("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'secret')")
     replicat.extract.register("INITIALLOAD\nTABLE public.*;")
@@ -130,9 +131,14 @@ def test_a_rename_is_followed_through_an_edit_but_not_into_another_table(pg_repl
     assert replicat.target.sql("TABLE b.t") == [(1, "b")]
     source.sql("DROP TABLE t")
     sync(replicat)
-    source.sql("CREATE TABLE t (id int PRIMARY KEY, card text, pan text); INSERT INTO t VALUES (2, 'c', 'p')")
+    source.sql(f"CREATE TABLE t (id int PRIMARY KEY, card text, {other} text)")
+    source.sql("INSERT INTO t VALUES (2, 'c', 'p')")
+    if other == "pan":  # either column may be the one that was hidden
+        assert "two columns the name card" in sync(replicat, expect=3).output
+        listed = maps.format("b").replace("USEDEFAULTS", "id = id, pan = pan")
+        replicat.configure(maps=listed)
     sync(replicat)
-    assert replicat.target.sql("SELECT card, pan FROM b.t") == [("b", "p")]
+    assert replicat.target.sql(f"SELECT card, {other} FROM b.t") == [("b", "p")]
 
 
 def test_keycols_that_were_shared_for_a_moment_cost_no_row(pg_replicat):
