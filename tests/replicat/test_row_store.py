@@ -53,6 +53,9 @@ class ListTarget:
     def missing_loads(self):
         return set()
 
+    def derivations(self):
+        return {}
+
     def describe(self, status):
         pass
 

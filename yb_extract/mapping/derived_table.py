@@ -1,8 +1,9 @@
 """Compiles a derived table for one layout of its source: its own layout, and its rows from the source's."""
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import structs
@@ -34,6 +35,13 @@ _NEW_KEY_POSITION = "@STRCAT (@GETENV ('RECORD', 'POSITION'), '+')"
 _APPENDS: dict[ChangeOp, ChangeOp] = {"update": "insert", "delete": "insert"}
 
 
+class LaterName(NamedTuple):
+    """The column that has some name later in the trail, and whether it still has that at the end."""
+
+    attnum: int
+    is_last: bool
+
+
 @dataclass(frozen=True)
 class _Compiled:
     """One MAP, with the columns that its options add."""
@@ -53,12 +61,12 @@ class DerivedTable:
         source: Layout,
         stored: Derivation | None = None,
         sibling: Derivation | None = None,
-        read_last_layout: Callable[[], Layout | None] = lambda: None,
+        read_later_names: Callable[[], dict[str, LaterName]] = dict,
     ) -> None:
         """Compile the route. `stored` is what the target has of the table, as of this layout.
 
         A copy that has missed its table's or its parent's renames of columns takes them from a `sibling`.
-        A new or edited MAP may overwrite a column by the name that it has in the trail's last layout.
+        A new or edited MAP may overwrite a column by a name that it gets later in the trail.
         """
         self.route, self.source = route, source
         self.name = derived_name(source.qualified_name, route.target, route.parent)
@@ -69,14 +77,20 @@ class DerivedTable:
         if fingerprint != named.fingerprint:  # an edited MAP means the columns that have its names now
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
-            if unknown := assigned - {*source.column_names, *self._renamed}:
-                self._renamed |= _renamed_later(unknown, source, read_last_layout())
-            own_names = tuple(sorted(unknown - self._renamed.keys()))
-        own_names = _still_own(own_names, route, source)
+            own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
+        awaited, blanked, present = dict(stored.awaited), _blanked(route), dict(source.numbered_columns)
+        if fingerprint != stored.fingerprint and own_names:
+            later = ((name, each) for name, each in read_later_names().items() if name in own_names)
+            awaited = {name: each.attnum for name, each in later if each.is_last or name in blanked}
+        for name, attnum in awaited.items():
+            if attnum in present and name not in source.column_names:
+                self._renamed[name] = present[attnum]
+        hiding = awaited.keys() | blanked.intersection(source.column_names)
         derivation = structs.replace(
             stored,
             renamed=tuple(self._renamed.items()),
-            own_names=own_names,
+            own_names=tuple(name for name in own_names if name not in hiding),
+            awaited=tuple((name, attnum) for name, attnum in awaited.items() if attnum not in present),
             problem="",
         )
         if numbered := source.numbered_columns:
@@ -219,7 +233,7 @@ class DerivedTable:
         numbers = {column.name: str(column.attnum) for column in self.source.columns}
         numbers |= {was: numbers.get(now, now) for was, now in self._renamed.items()}
         rules = (self.route.rule_for("load") or self.route.rules[0]).rows
-        texts = ((a.target, str(a.value.renaming(numbers))) for a in rules.assignments if a.value.columns)
+        texts = ((a.target, str(a.value.normalized(numbers))) for a in rules.assignments if a.value.columns)
         plain = {name: str(Node("column", number)) for name, number in numbers.items()}
         return tuple((name, crc32(text.encode())) for name, text in texts if text != plain.get(name))
 
@@ -393,24 +407,13 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
     return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
 
 
-def _still_own(names: tuple[str, ...], route: Route, source: Layout) -> tuple[str, ...]:
-    """Return the names other than those under which a plain value now overwrites a source column.
+def _blanked(route: Route) -> set[str]:
+    """Return the names that are assigned a plain value.
 
-    That may be meant to hide the column, so it is followed from here on. A computed column only collides.
+    That may be meant to hide whatever column gets the name. A computed column only collides with one.
     """
     assignments = (each for rule in route.rules for each in rule.rows.assignments)
-    blanked = {each.target for each in assignments if each.value.kind in ("text", "number", "word")}
-    return tuple(name for name in names if not (name in blanked and name in source.column_names))
-
-
-def _renamed_later(names: Collection[str], source: Layout, last: Layout | None) -> dict[str, str]:
-    """Return the present name of each column that has one of these names in a later layout, or a fellow's."""
-    if last is None:
-        return {}
-    by_root = 0 != source.root_id == last.root_id
-    now = dict(source.root_columns if by_root else source.numbered_columns)
-    later = last.root_columns if by_root else last.numbered_columns
-    return {name: now[number] for number, name in later if name in names and number in now}
+    return {each.target for each in assignments if each.value.kind in ("text", "number", "word")}
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

@@ -67,6 +67,8 @@ class Derivation(Struct, frozen=True, omit_defaults=True):
     """What `renamed` was when the source lost its name, for a copy that goes on from this one."""
     own_names: tuple[str, ...] = field(name="own_names", default=())
     """The names that the MAP assigns, and that hide no source column."""
+    awaited: tuple[tuple[str, int], ...] = field(name="awaited", default=())
+    """Each assigned name that means a column which the trail has yet to add, with that column's number."""
     dropped: tuple[tuple[str, str], ...] = field(name="dropped", default=())
     """The name and type of each column that a table with a `scope` has lost."""
     problem: str = field(name="problem", default="")

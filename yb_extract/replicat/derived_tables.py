@@ -49,7 +49,7 @@ class MappingStage:
         self._replicat, self._stored, self._spans = replicat, stored, spans
         self._tables: dict[Name, dict[Name, DerivedTable]] = {}
         """The derived tables of each source that has any."""
-        self._renames = FollowedRenames(stored, replicat.trail_tables)
+        self._renames = FollowedRenames(replicat, stored)
         self._loads: dict[Name, Transaction] = {}
         """The time at which each source's load began, which is the commit time of its rows."""
         self._transaction: Boundary | None = None

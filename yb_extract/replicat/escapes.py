@@ -1,7 +1,7 @@
 """Finds the tables whose rows would slip past a MAP or a MAPEXCLUDE, because they come under another name."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.replicat.group import ReplicatGroup
-from yb_extract.trail import Position, TableEvent, TrailReader
+from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
 
 
@@ -26,34 +26,42 @@ class _Place(NamedTuple):
 class Escapes:
     """Follows each table by its id, and raises when one must wait until the parameter file decides on it."""
 
-    def __init__(self, replicat: ReplicatGroup, stored: Iterable[Derivation]) -> None:
+    def __init__(self, replicat: ReplicatGroup, stored: Collection[Derivation]) -> None:
         self.replicat = replicat
         self._places: dict[int, tuple[Position, _Place]] = {}
         self._columns = defaultdict[int, set[str]](set)
         """The names that each table's columns have had."""
         self._renamed_columns = {was for each in stored for was, _ in each.renamed or each.last_renamed}
+        self._once_derived = {each.relation_id for each in stored}
 
     def start(self, position: Position | None) -> None:
         """Check the statements against the tables at the target's position, or against the whole trail."""
-        if position:
-            last = {}
-            for event in self.replicat.events_until(position):
-                self._note(event)
-                last[event.layout.qualified_name] = event
-            for event in last.values():
-                self._refuse_partition(event)
-        elif self.replicat.settings.excluded_maps or self.replicat.routes.has_derived:
-            self._check_earlier_names()
+        replicat, last = self.replicat, {}
+        for event in replicat.events_until(position) if position else ():
+            self._note(event)
+            last[event.layout.qualified_name] = event
+        for event in last.values():
+            self._refuse_partition(event)
+        if position:  # an edit may have moved a table's MAP to a name that it has yet to get
+            places = ((id, place) for id, (_, place) in self._places.items() if id in self._once_derived)
+            if ids := {id for id, place in places if NO_RULES in self._row_rules(place)}:
+                self._check_earlier_names(position, ids)
+        elif replicat.settings.excluded_maps or replicat.routes.has_derived:
+            self._check_earlier_names(None, ())
 
-    def _check_earlier_names(self) -> None:
-        """Refuse a table that a new Replicat would deliver under a name from before its file was written."""
-        places = defaultdict[int, dict[_Place, None]](dict)
+    def _check_earlier_names(self, after: Position | None, only: Collection[int]) -> None:
+        """Refuse a table that would be delivered under a name from before the file was written."""
+        kept, places = dict(self._places), defaultdict[int, dict[_Place, None]](dict)
+        replicat = self.replicat
+        for relation_id in only if replicat.settings.is_kafka else ():  # a stale topic still gets changes
+            places[relation_id][kept[relation_id][1]] = None
         with suppress(YbxError):  # the delivery stops at the damage, and says why
-            for event in TrailReader(self.replicat.settings.trail, keys=self.replicat.keys).table_events():
-                if event.op != "truncate" and event.state != TableState.NOT_CAPTURED:
+            for event in replicat.events_after(after):
+                is_due = not after or event.relation_id in only
+                if is_due and event.state != TableState.NOT_CAPTURED:
                     self._note(event)
                     places[event.relation_id][_place_of(event)] = None
-        last, self._places = self._places, {}
+        last, self._places = self._places, kept
         for relation_id, (_, place) in last.items():
             for earlier in places[relation_id]:
                 self._refuse_move(relation_id, place, earlier)
@@ -91,6 +99,8 @@ class Escapes:
     def _refuse_move(self, relation_id: int, was: _Place, now: _Place) -> None:
         """Raise if a wildcard would deliver at one place what the statements for another leave out."""
         routes, shown = self.replicat.routes, display_name(*now.name)
+        for old, new in zip(was.parents, now.parents, strict=False):
+            self._refuse_move(0, _Place(old, ()), _Place(new, ()))
         if was == now or routes.is_chosen(now.name) or not (rules := self._row_rules(now)):
             return
         if was.parents and any(routes.is_chosen(p) and not routes.excludes(p) for p in now.parents):
@@ -101,7 +111,9 @@ class Escapes:
         earlier, columns = self._row_rules(was), self._columns[relation_id] | self._renamed_columns
         if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
             owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
-            fix = f"give it a MAP with the same filters and COLMAP; or {fix} otherwise"
+            fix = "give it a MAP with the same filters and COLMAP" + f"; or {fix} otherwise" * (
+                not was.parents
+            )
             raise _escape("table", now.name, "MAP", owner, fix)
 
     def _row_rules(self, place: _Place) -> set[RowRules]:

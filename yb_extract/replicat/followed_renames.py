@@ -4,42 +4,44 @@ A MAP follows its columns through renames. So it must carry them over to a renam
 a trail that has lost its records of them.
 """
 
-from collections.abc import Callable, Collection
-from functools import cached_property
+from collections.abc import Collection
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, fingerprint_of, joined
+from yb_extract.mapping.derived_table import (
+    DerivedTable,
+    LaterName,
+    after_lost_renames,
+    fingerprint_of,
+    joined,
+)
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.derived import Derivation, derived_name, ended_name, has_ended, source_of
 from yb_extract.model.layout import Layout
 from yb_extract.model.names import Name
+from yb_extract.replicat.group import ReplicatGroup
+from yb_extract.replicat.later_names import LaterNames
 from yb_extract.trail import TableEvent
-from yb_extract.trail.state import Table, TableState
+from yb_extract.trail.state import TableState
 
 
 class FollowedRenames:
     """Shares a `MappingStage`'s stored derivations."""
 
-    def __init__(self, stored: dict[Name, Derivation], read_tables: Callable[[], list[Table]]) -> None:
-        """`read_tables` returns the tables at the trail's end."""
-        self._stored, self._read_tables = stored, read_tables
+    def __init__(self, replicat: ReplicatGroup, stored: dict[Name, Derivation]) -> None:
+        self._replicat, self._stored = replicat, stored
+        self._later_names: LaterNames | None = None
         self._by_relation: dict[tuple[int, str], Derivation] = {}
         """What each MAP last knew of each source table and each topmost parent, whatever their names."""
         for each in sorted((each for each in stored.values() if each.since), key=attrgetter("since")):
             self._index(_with_renames(each))
 
-    @cached_property
-    def _last_layouts(self) -> dict[int, Layout]:
-        """The last layout of each table, and of one captured partition of each topmost parent."""
-        tables = self._read_tables()
-        roots = {t.layout.root_id: t.layout for t in tables if t.state != TableState.NOT_CAPTURED}
-        return {table.relation_id: table.layout for table in tables} | roots
-
-    def _last_layout(self, event: TableEvent) -> Layout | None:
-        ids = filter(None, (event.layout.root_id, event.relation_id))
-        return next(filter(None, map(self._last_layouts.get, ids)), None)
+    def _later_names_of(self, event: TableEvent) -> dict[str, LaterName]:
+        """Read ahead only once. Whatever the trail gains after that is newer than the MAPs."""
+        if self._later_names is None:
+            self._later_names = LaterNames(self._replicat.events_after(event.position))
+        return self._later_names.of(event)
 
     def _index(self, derivation: Derivation) -> None:
         for relation_id in filter(None, (derivation.relation_id, derivation.root_id)):
@@ -64,7 +66,7 @@ class FollowedRenames:
             former = _with_renames(former)
             sibling = sibling or (former if _is_rebuilt(route, former, source) else None)
             if stored:  # its table's drop may have been lost
-                stored = self._stored[name] = replace(without_renames(former), source_columns=())
+                stored = self._stored[name] = replace(without_renames(former), source_columns=(), awaited=())
         if not (sibling or (is_resumed and stored and not stored.problem)):
             names = {source.qualified_name, *filter(None, [event.renamed_from])}
             sibling = latest_sibling(route, source, self._stored, names)
@@ -72,7 +74,7 @@ class FollowedRenames:
             sibling = replace(sibling, source_columns=())
         if stored and event.state != TableState.NOT_CAPTURED:
             stored = replace(stored, last_renamed=())
-        table = DerivedTable(route, source, stored, sibling, lambda: self._last_layout(event))
+        table = DerivedTable(route, source, stored, sibling, lambda: self._later_names_of(event))
         table.starting_at(event.position, event.relation_id)
         if not (stored or is_resumed):  # a table's first event says itself whether rows are missing
             table.gap_reason = table.problem

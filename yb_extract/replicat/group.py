@@ -72,5 +72,13 @@ class ReplicatGroup(Group):
         events = TrailReader(self.trail.file(position.sequence), keys=self.keys).table_events()
         return (e for e in takewhile(lambda e: e.position <= position, events) if e.op != "truncate")
 
+    def events_after(self, position: Position | None) -> Iterator[TableEvent]:
+        """Yield the table events from there to the trail's end, other than truncates."""
+        sequences = (n for n in sorted(self.trail.sequences()) if not position or n >= position.sequence)
+        events = (
+            e for n in sequences for e in TrailReader(self.trail.file(n), keys=self.keys).table_events()
+        )
+        return (e for e in events if e.op != "truncate" and (not position or e.position > position))
+
     def last_events(self, position: Position) -> dict[Name, TableEvent]:
         return {event.layout.qualified_name: event for event in self.events_until(position)}

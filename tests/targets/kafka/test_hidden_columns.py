@@ -152,3 +152,61 @@ def test_in_a_partition_that_was_dropped_before_the_rename(postgres, pg_extract,
     replicat.configure(maps=HIDING.replace("card", "pan")).catch_up(expect=(0, 3))
     assert [message.value["after"] for message in replicat.read("o1")][-1] == {"id": 1, "pan": "x"}
     assert "secret" not in sent(replicat)
+
+
+ADD = "ALTER TABLE o ADD card text"
+BARE = "CREATE TABLE o (id int PRIMARY KEY)"
+
+
+@pytest.mark.parametrize(
+    ("assignment", "before", "after"),
+    [
+        ("pan = 'x'", [BARE, ADD, ROW.format(1), RENAME], "SELECT"),
+        ("pan = 'x'", [TABLE, ROW.format(1), RENAME, "ALTER TABLE o RENAME pan TO num"], "SELECT"),
+        (
+            "pan = 'x'",
+            [TABLE, ROW.format(1), RENAME, f"DROP TABLE o; {TABLE.replace('card', 'pan')}"],
+            "SELECT",
+        ),
+        ("card = @STRCAT ('user', id)", [BARE, ADD, ROW.format(1)], RENAME),
+    ],
+    ids=["added and renamed", "renamed twice", "rebuilt", "computed"],
+)
+def test_in_the_past_of_a_new_replicat(postgres, pg_extract, replicat, assignment, before, after):
+    postgres.sql(before[0])
+    pg_extract.register("INITIALLOAD\nTABLE public.*;")
+    for step in before[1:]:
+        postgres.sql(step)
+        pg_extract.catch_up()
+    replicat.configure(maps=HIDING.replace("card = 'x'", assignment)).catch_up(expect=(0, 3))
+    postgres.sql(after, ROW.format(2))
+    for expect in ((0, 3), 0):
+        pg_extract.catch_up()
+        replicat.catch_up(expect=expect)
+    assert table_by_key(replicat.read("o"))[-1]["id"] == "2"
+    assert "secret" not in sent(replicat)
+
+
+def test_the_rename_of_an_excluded_parent_waits(postgres, pg_extract, replicat):
+    maps = "MAPEXCLUDE public.o*;\nMAP public.*, TARGET public.*;"
+    steps = "ALTER TABLE o RENAME TO z; CREATE TABLE z2 PARTITION OF z DEFAULT"
+    postgres.sql(PARTITIONED, "CREATE TABLE k (id int PRIMARY KEY)")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
+    replicat.configure(maps=maps).catch_up()
+    postgres.sql(steps, "INSERT INTO z VALUES (2, 'secret')")
+    pg_extract.catch_up()
+    assert "public.z would escape the MAPEXCLUDE of public.o" in replicat.catch_up(expect=3).output
+    replicat.configure(maps=f"MAPEXCLUDE public.z*;\n{maps}").catch_up()
+    assert "secret" not in sent(replicat)
+
+
+def test_in_a_backlog_when_the_map_has_the_table_s_new_name(postgres, pg_extract, replicat):
+    maps = HIDING.replace("o*", "{}") + "\nMAP public.*, TARGET public.*;"
+    follow(postgres, pg_extract, replicat, maps.format("o"), TABLE)
+    postgres.sql(ROW.format(1))
+    pg_extract.catch_up()
+    postgres.sql("ALTER TABLE o RENAME TO z")
+    pg_extract.catch_up()
+    stop = replicat.configure(maps=maps.format("z")).catch_up(expect=3).output
+    assert "public.o would escape the MAP of public.z" in stop
+    assert "secret" not in sent(replicat)

@@ -189,7 +189,9 @@ def test_a_copy_that_keeps_rows_is_held_when_their_key_is_computed_otherwise(pg_
     replicat.source.sql("DELETE FROM t WHERE id = 2")
     replicat.configure(maps=maps.format(200, 0)).sync(expect=3)
     assert "it is in their key" in replicat.sync(expect=3).output
-    replicat.configure(maps=maps.format(100, 10)).sync(expect=(0, 3))
+    replicat.configure(maps=maps.format(100, 10).replace("id + 100", "@COMPUTE (id + 100)")).sync(
+        expect=(0, 3)
+    )
     advice = replicat.sync(expect=3).output  # the held load may have had rows that are gone since
     replicat.target.sql(advice[advice.index("DROP TABLE") :].splitlines()[0])
     replicat.sync()

@@ -42,10 +42,12 @@ class Node:
     def columns(self) -> set[str]:
         return {node.text for node in self.walk() if node.kind in _COLUMNS}
 
-    def renaming(self, names: Mapping[str, str]) -> "Node":
-        """Return the same tree with other names for some columns."""
+    def normalized(self, names: Mapping[str, str]) -> "Node":
+        """Return the same tree without @COMPUTE, and with other names for some columns."""
+        if (self.kind, self.text, len(self.arguments)) == ("call", "@COMPUTE", 1):
+            return self.arguments[0].normalized(names)
         text = names.get(self.text, self.text) if self.kind in _COLUMNS else self.text
-        return Node(self.kind, text, tuple(argument.renaming(names) for argument in self.arguments))
+        return Node(self.kind, text, tuple(argument.normalized(names) for argument in self.arguments))
 
     def __str__(self) -> str:
         parts = [str(argument) for argument in self.arguments]

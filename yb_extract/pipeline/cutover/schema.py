@@ -44,7 +44,8 @@ _DATABASE_SETTINGS = """
         'DateStyle', 'IntervalStyle', 'bytea_output', 'search_path', 'default_text_search_config')"""
 # The columns for a locale's provider and name differ between releases.
 _DATABASE_LOCALE = """
-    SELECT datcollate, datctype, coalesce(fields ->> 'datlocale', fields ->> 'daticulocale')
+    SELECT pg_encoding_to_char(encoding), datcollate, datctype,
+           coalesce(fields ->> 'datlocale', fields ->> 'daticulocale')
     FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()"""
 _SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)|,mdy$")
 _DISABLED_CHECKS = """
@@ -229,13 +230,14 @@ async def locale_problems(
     ):
         return []
     message = f"the source's database sorts and compares text by {ours}, and the target's by {theirs}"
-    fix = "create the target's database with the source's locale; or add --accept locale"
+    fix = "create the target's database with the source's locale and encoding; or add --accept locale"
     return [YbxError(Code.TARGET_NOT_READY, message, fix)]
 
 
-def _locale(collate: str | None, ctype: str | None, own: str | None) -> str:
+def _locale(encoding: str | None, collate: str | None, ctype: str | None, own: str | None) -> str:
     collate, ctype = ("C" if name == "POSIX" else name for name in (collate, ctype))
-    return f"the locale {own}" if own else f"LC_COLLATE {collate} and LC_CTYPE {ctype}"
+    locale = f"the locale {own}" if own else f"LC_COLLATE {collate} and LC_CTYPE {ctype}"
+    return f"{locale} in {encoding}"
 
 
 def _plain(setting: str) -> str:

@@ -174,7 +174,8 @@ class KafkaSession:
         if (had_rows or is_in_a_load) and changes_key(layout, destination.key_columns):
             why = f"the key of {layout.name} changed, so its new messages do not replace its earlier ones"
             self.states.mark_stale(name, why)
-        if (had_rows or is_in_a_load) and (column := changes_unit(layout, self._form)):
+        column = changes_unit(layout, self._form) if had_rows or is_in_a_load else None
+        if column and self.router.has_messages(destination):
             why = f"the earlier messages of {layout.name} show {display_name(column)} in another precision"
             self.states.mark_stale(name, why)
         if self._has_whole_rows and event.op == "layout" and (destination.key_columns or layout.key):
