@@ -31,6 +31,7 @@ class Exclusions:
         self._excluded = selection.excluded
         self._rules = [rule for rule in rules if rule.filtering_columns or rule.filters]
         self._restricting = PatternSet([*self._excluded.patterns, *(rule.pattern for rule in self._rules)])
+        self._filtered = PatternSet(rule.pattern for rule in self._rules if rule.filters)
         self.is_used = bool(self._restricting.patterns)
         self.proven: set[str] = set()
         """The patterns and listed columns that have matched something."""
@@ -50,6 +51,10 @@ class Exclusions:
 
     def excluded_among(self, names: Iterable[Name]) -> Name | None:
         return next(filter(self._excluded.matches, names), None)
+
+    def filtering(self, names: Iterable[Name]) -> Name | None:
+        """Return the first of these names that has a filter."""
+        return next(filter(self._filtered.matches, names), None)
 
     def may_hold_for_any(self, columns: Iterable[str]) -> bool:
         """Whether an exclusion or a column list may apply to a table of which only the columns are known."""
@@ -106,6 +111,9 @@ class Exclusions:
         if not (is_added or is_named) and (original := self.excluded_among(table.copy_of)):
             reason = f"it may be a copy of {display_name(*original)}, which is excluded"
             yield Obstacle(reason, f"exclude it too, or {name_it}")
+        if not (is_added or is_named or self.filtering(table.was)) and (one := self.filtering(table.copy_of)):
+            reason = f"it may have been a partition or be a copy of {display_name(*one)}, which is filtered"
+            yield Obstacle(reason, f"exclude it, or {name_it}, with a filter of its own if it needs one")
         if table.is_partial_copy and lists and lists.borrowed:  # too uncertain to apply the borrowed list
             reason = f"it may hold values that the column list of {lists.borrowed[0].pattern} leaves out"
             yield Obstacle(reason, f"exclude it, or {name_it}, with a list of its own if it needs one")

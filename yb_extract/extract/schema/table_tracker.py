@@ -308,12 +308,17 @@ class TableTracker:
         )
         cut = (table for table in known if table.withheld)
         originals = Originals(excluded, cut, self._captured, self._projections.lists_any)
+        filtered = defaultdict[Shape, list[TrackedTable]](list)
+        for table in (table for table in known if self._exclusions.filtering(table.was)):
+            filtered[shape(table.columns)].append(table)
         has_found = False
         for table in new:
             listed = listing.tables[table.relation_id]
             if listed.is_partition and not established.isdisjoint(listed.parent_ids):
                 continue
-            if found := originals.of(table, is_from_query=listed.may_be_from_query):
+            found = [*originals.of(table, is_from_query=listed.may_be_from_query)]
+            found += () if self._exclusions.filtering(table.was) else filtered.get(shape(table.columns), ())
+            if found:
                 names = (name for o in found for name in (*o.was, *o.child_of, *o.copy_of))
                 is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
                 self._tables[table.relation_id] = replace(
