@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from operator import itemgetter
 from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
@@ -62,9 +63,12 @@ class Escapes:
                     self._note(event)
                     places[event.relation_id][_place_of(event)] = None
         last, self._places = self._places, kept
+        in_use = {place.name: id for id, (_, place) in sorted(last.items(), key=itemgetter(1))}
         for relation_id, (_, place) in last.items():
             for earlier in places[relation_id]:
-                self._refuse_move(relation_id, place, earlier)
+                is_swapped = in_use.get(earlier.name, relation_id) != relation_id
+                if not (is_swapped and replicat.routes.excludes(place.name)):  # the file wants that name
+                    self._refuse_move(relation_id, place, earlier)
 
     def check(self, items: Iterable[TrailItem]) -> None:
         """Check items that are about to be delivered. A new session may deliver some again."""

@@ -100,8 +100,8 @@ def latest_sibling(
 ) -> Derivation | None:
     """Return the latest copy, by this or an ended MAP, that has followed renames to this table's names.
 
-    It is a copy of a fellow partition, of a table with one of the `names`, or of one whose columns this table
-    has too, as after CREATE TABLE LIKE.
+    It is a copy of a fellow partition, of a table with one of the `names`, or of a partition whose parent has
+    this table's very columns, as when it is filled before it is attached.
     """
     present, root_id, found = set(source.column_names), source.root_id, []
     fingerprint = fingerprint_of(route, source)
@@ -113,7 +113,7 @@ def latest_sibling(
         if is_partition and root_id and each.root_id not in (0, root_id):
             is_partition = _is_rebuilt(route, derivation, source)
         is_same_map = each.fingerprint == fingerprint
-        is_like = is_same_map and present.issuperset(dict(each.source_columns).values() or [""])
+        is_like = is_same_map and source.column_names == tuple(dict(each.root_columns).values())
         is_relative = is_like or source_of(name) in names or 0 != each.root_id == root_id
         is_relative = is_relative and present.isdisjoint(dict(renamed)) and (is_same_map or has_ended(name))
         if (is_partition or is_relative) and not each.problem and present.issuperset(dict(renamed).values()):

@@ -276,6 +276,8 @@ class TrackedTable(Struct, frozen=True, omit_defaults=True):
     If so, an exclusion of an earlier name makes the table wait for an operator's decision.
     """
     is_partitioned: bool = field(name="is_partitioned", default=False)
+    like_filtered: tuple[Name, ...] = field(name="like_filtered", default=())
+    """The filtered table whose columns it had when it was new."""
     is_partial_copy: bool = field(name="is_partial_copy", default=False)
     """It had only some columns of a table in `copy_of`, so it may well be unrelated."""
 
@@ -292,7 +294,7 @@ class TableTracking(Struct, frozen=True):
     proven: tuple[str, ...] = field(name="proven", default=())
     """The file's patterns and listed columns that have matched something, and so are not misspelt."""
     schemas: tuple[tuple[int, str], ...] = field(name="schemas", default=())
-    """Pairs of a schema's OID and a past or present name of it that an exclusion or a column list matches."""
+    """Pairs of a schema's OID and a past or present name of it, where an exclusion or list may need it."""
 
 
 class Choices(Struct, frozen=True, tag="choices"):

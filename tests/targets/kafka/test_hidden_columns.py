@@ -56,9 +56,9 @@ def test_in_a_table_that_is_filled_before_it_is_attached(postgres, pg_extract, r
 
 
 def test_another_table_keeps_its_column_of_the_new_name(postgres, pg_extract, replicat):
-    other = "CREATE TABLE o2 (n int PRIMARY KEY, pan text); INSERT INTO o2 VALUES (2, 'iron')"
+    other = "CREATE TABLE o2 (id int PRIMARY KEY, pan text); INSERT INTO o2 VALUES (2, 'iron')"
     follow(postgres, pg_extract, replicat, HIDING, TABLE, RENAME, other)
-    assert table_by_key(replicat.read("o2")) == [{"n": "2", "pan": "iron", "card": "x"}]
+    assert table_by_key(replicat.read("o2")) == [{"id": "2", "pan": "iron", "card": "x"}]
 
 
 @pytest.mark.parametrize("has_delivered", [True, False])

@@ -75,3 +75,12 @@ def test_a_map_that_only_adds_a_column_holds_up_no_rename(pg_replicat):
     pg_replicat.sync(expect=(0, 3))
     pg_replicat.sync()
     pg_replicat.assert_equal("z")
+
+
+def test_a_finished_swap_does_not_stop_a_new_replicat(pg_replicat):
+    pg_replicat.source.sql(TABLES, ROW)
+    pg_replicat.extract.register(LOADED).catch_up()
+    pg_replicat.source.sql("ALTER TABLE o RENAME TO o_old; CREATE TABLE o (LIKE o_old INCLUDING ALL)", ROW)
+    pg_replicat.configure(maps=f"MAPEXCLUDE public.*_old;{REST}").sync(expect=(0, 3))
+    pg_replicat.sync()
+    pg_replicat.assert_equal("o")

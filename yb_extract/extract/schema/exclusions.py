@@ -111,7 +111,8 @@ class Exclusions:
         if not (is_added or is_named) and (original := self.excluded_among(table.copy_of)):
             reason = f"it may be a copy of {display_name(*original)}, which is excluded"
             yield Obstacle(reason, f"exclude it too, or {name_it}")
-        if not (is_added or is_named or self.filtering(table.was)) and (one := self.filtering(table.copy_of)):
+        is_decided = is_added or is_named or self.filtering(table.was)
+        if not is_decided and (one := self.filtering(table.like_filtered)):
             reason = f"it may have been a partition or be a copy of {display_name(*one)}, which is filtered"
             yield Obstacle(reason, f"exclude it, or {name_it}, with a filter of its own if it needs one")
         if table.is_partial_copy and lists and lists.borrowed:  # too uncertain to apply the borrowed list

@@ -104,15 +104,10 @@ class RelationCache:
         has_new_parent = ahead and ahead.lineage[1:] != known.partition_of
         if ahead and has_new_parent and self._selection.excludes(ahead.lineage[1:]):
             return not self._selection.wants(ahead.lineage)
-        has_moved = ahead and ahead.name[0] != known.name[0] and self._selection.excludes(ahead.lineage)
-        if ahead and has_moved and self._may_be_renamed(known.name[0]):
-            return not self._selection.wants(ahead.lineage)
+        schema = self._tracker.renamed_schema(known.name[0], ahead.name[0] if ahead else None)
+        if schema and self._selection.excludes(moved := [(schema, known.name[1])]):
+            return not self._selection.wants(ahead.lineage if ahead else moved)
         return self._tracker.bars(known.relation_id)
-
-    def _may_be_renamed(self, schema: str) -> bool:
-        """Whether all captured tables have left a schema. The stream does not show the rename of one."""
-        tables = (table for table in self._states.tables.values() if table.name[0] == schema)
-        return all(names[0][0] != schema for names in filter(None, map(self._tracker.listed_lineage, tables)))
 
     def _reconcile_new(self, table: Table, ahead: CatalogTable | None) -> None:
         """Add a table that the stream shows before a catalog reading, unless it may have excluded data."""

@@ -34,6 +34,8 @@ class TableTracker:
         self._tables |= {table.relation_id: table for table in choices.following.tables}
         self._schemas = set(choices.following.schemas)
         self._former_schemas: dict[int, list[str]] = {}
+        self._earlier_schema_ids: defaultdict[str, set[int]] = defaultdict(set)
+        """The schemas that have given up each name. The stream does not show that."""
         exclusions.proven = set(choices.following.proven)
         self._listing: CatalogListing | None = None
         self._is_first_time = not (state.registration or state.tables) and choices.captured is None
@@ -46,9 +48,11 @@ class TableTracker:
         self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)
         """The names of the partitioned tables that have or had something left out, by their columns."""
         self._captured = CapturedShapes()
+        self._unfiltered: set[Shape] = set()
+        """The columns of the tables that are or were captured with all their rows."""
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
-                self._captured.add(table.columns, table.withheld)
+                self._note_shape(table)
         self._barred: dict[int, Name] = {}
         self.doubts: dict[int, Obstacle] = {}
         """Why each of these selected tables is not captured until an operator decides."""
@@ -65,6 +69,16 @@ class TableTracker:
     def listed_lineage(self, table: Table) -> tuple[Name, ...] | None:
         """Return the table's name and its parents' names in the last listing, if that had the table."""
         return self._listing.lineages.get(table.relation_id) if self._listing else None
+
+    def renamed_schema(self, was: str, now: str | None) -> str | None:
+        """Return the new name of a table's schema, if that was renamed. `now` is None for a dropped table."""
+        listed = self._listing.schemas if self._listing else {}
+        ids = self._earlier_schema_ids.get(was, ())
+        if not ids or (now is None and was in listed):
+            return None
+        return next(
+            (name for name, id in listed.items() if id in ids and name != was and now in (None, name)), None
+        )
 
     def is_gone(self, name: Name) -> bool:
         return self._listing is not None and name not in self._listing.ids
@@ -198,10 +212,18 @@ class TableTracker:
         """Note renamed schemas. Their new tables count under the old name until another schema takes it."""
         ids = set(listing.schemas.values()) if is_same_database else set()
         renamed = {(id, name) for id, name in self._schemas if id in ids and name not in listing.schemas}
-        restricted = {
-            (id, name) for name, id in listing.schemas.items() if self._exclusions.is_schema_restricted(name)
+        for id, name in self._schemas:
+            if id in ids and listing.schemas.get(name) != id:
+                self._earlier_schema_ids[name].add(id)
+        used = (
+            {table.schema for table in listing.tables.values()} if self._selection.excluded.patterns else ()
+        )
+        watched = {
+            (id, name)
+            for name, id in listing.schemas.items()
+            if name in used or self._exclusions.is_schema_restricted(name)
         }
-        self._schemas, self._former_schemas = renamed | restricted, {}
+        self._schemas, self._former_schemas = renamed | watched, {}
         for schema_id, name in renamed:
             self._former_schemas.setdefault(schema_id, []).append(name)
 
@@ -308,17 +330,17 @@ class TableTracker:
         )
         cut = (table for table in known if table.withheld)
         originals = Originals(excluded, cut, self._captured, self._projections.lists_any)
-        filtered = defaultdict[Shape, list[TrackedTable]](list)
-        for table in (table for table in known if self._exclusions.filtering(table.was)):
-            filtered[shape(table.columns)].append(table)
+        filtered = {shape(t.columns): name for t in known if (name := self._exclusions.filtering(t.was))}
         has_found = False
         for table in new:
             listed = listing.tables[table.relation_id]
             if listed.is_partition and not established.isdisjoint(listed.parent_ids):
                 continue
-            found = [*originals.of(table, is_from_query=listed.may_be_from_query)]
-            found += () if self._exclusions.filtering(table.was) else filtered.get(shape(table.columns), ())
-            if found:
+            like = None if shape(table.columns) in self._unfiltered else filtered.get(shape(table.columns))
+            if like and not self._exclusions.filtering(table.was):
+                self._tables[table.relation_id] = table = replace(table, like_filtered=(like,))
+                has_found = True
+            if found := originals.of(table, is_from_query=listed.may_be_from_query):
                 names = (name for o in found for name in (*o.was, *o.child_of, *o.copy_of))
                 is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
                 self._tables[table.relation_id] = replace(
@@ -334,7 +356,12 @@ class TableTracker:
         for table in tables:
             if table.relation_id not in self.doubts:
                 self._captured_names.add(table.name)
-                self._captured.add(table.columns, table.withheld)
+                self._note_shape(table)
+
+    def _note_shape(self, table: TrackedTable) -> None:
+        self._captured.add(table.columns, table.withheld)
+        if not self._exclusions.filtering(table.was):
+            self._unfiltered.add(shape(table.columns))
 
     def _matters(self, table: TrackedTable, listing: CatalogListing) -> bool:
         """Whether to remember a table.
@@ -342,7 +369,7 @@ class TableTracker:
         Earlier names are kept even if no line of the parameter file matches them, since a line may be
         misspelt.
         """
-        if table.withheld or table.copy_of or table.name in self._chosen:
+        if table.withheld or table.copy_of or table.like_filtered or table.name in self._chosen:
             return True
         if (lists := self._projections.lists(listing.lineage(table.relation_id))) and lists.row_filter:
             return True
