@@ -1,5 +1,6 @@
 """Compares what `pg_dump --schema-only` prints for two databases."""
 
+import os
 import re
 import subprocess
 from collections import Counter
@@ -31,7 +32,7 @@ def _facts(connection, keeps_schemas, optional):
     command = [Path(folder) / "pg_dump", "-s", "-O", "-N", "yb_extract", "--no-publications"]
     info = connection.info
     command += ["-E", "UTF8", "-h", info.host, "-p", str(info.port), "-U", info.user, info.dbname]
-    dump = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    dump = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | {"PGTZ": "UTC"})
     _, *pieces = _HEADER.split(dump.stdout.decode())
     facts, left_out = Counter(), set()
     for name, kind, schema, text in zip(*[iter(pieces)] * 4, strict=True):

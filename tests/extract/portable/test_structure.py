@@ -115,6 +115,18 @@ def test_a_function_stays_out_when_its_table_and_its_column_get_other_names(post
     assert not is_on_disk("hush", pg_extract.home)
 
 
+def test_so_does_one_that_is_first_seen_after_its_table_s_rename(postgres, pg_extract):
+    postgres.sql("CREATE TABLE p (id int PRIMARY KEY, pin text)")
+    pg_extract.register("TABLE public.*, COLSEXCEPT (pin);")
+    postgres.sql(
+        "CREATE FUNCTION f() RETURNS int LANGUAGE sql AS $$SELECT id FROM p WHERE pin = 'hush'$$",
+        "ALTER TABLE p RENAME TO q",
+    )
+    pg_extract.catch_up()
+    assert list(recorded(pg_extract).tables) == [("public", "q")]
+    assert not is_on_disk("hush", pg_extract.home)
+
+
 def test_what_serves_only_the_excluded_is_not_recorded(postgres, pg_extract):
     postgres.sql(
         "CREATE TYPE illness AS ENUM ('a'); CREATE DOMAIN pin AS text DEFAULT 'hush'",

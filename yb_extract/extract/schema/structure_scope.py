@@ -35,6 +35,8 @@ class Scope:
     """The masks of the columns that have one, by their ids in the structure."""
     filtered: frozenset[int] = frozenset()
     """The tables of which readers get only some rows, and their parents."""
+    cut_names: frozenset[str] = frozenset()
+    """The past and present names of the tables that have a withheld or masked column."""
 
     def column_masks(self, found: Structure) -> dict[str, Mask]:
         """Return `masks` with the parent tables' columns, whose defaults and checks their children get."""
@@ -81,9 +83,8 @@ def find_scope(
             tables[id] = _withheld(eligibility, listing, id)
     parents = {above for id in tables for above in _ancestors(listing, id)} - tables.keys()
     tables |= {id: _withheld(eligibility, listing, id) for id in parents}
-    histories = (
-        table.was for table in tracker.stored(choices).following.tables if table.relation_id in excluded
-    )
+    tracked = tracker.stored(choices).following.tables
+    histories = (table.was for table in tracked if table.relation_id in excluded)
     former = {name for history in histories for _, name in filter(selection.excluded.matches, history)}
     lists = {id: eligibility.projections.lists(listing.lineage(id)) for id in tables}
     filtered = [id for id, found in lists.items() if found and found.row_filter]
@@ -94,6 +95,7 @@ def find_scope(
         {id: entry.unsent_attnums for id, entry in entries.items() if entry.unsent_attnums},
         {column: mask for id in tables for column, mask in _masks(eligibility, listing, id)},
         frozenset(above for id in filtered for above in (id, *_ancestors(listing, id))),
+        frozenset(name for table in tracked if table.withheld for _, name in table.was),
     )
 
 
@@ -212,7 +214,7 @@ def _left_out(
     tables = _words([*scope.excluded_names, *(view.name for view in views)])
     listed = eligibility.projections.hidden_column_names  # a body keeps a renamed column's old name
     columns = _words([*listed, *(column.name for column in hidden)])
-    their_tables = _words(column.table[1] for column in hidden if column.table)
+    their_tables = _words([*scope.cut_names, *(column.table[1] for column in hidden if column.table)])
     for subject in found:
         kind, text = subject.kind, subject.definition
         if kind is Kind.TABLE:
