@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import structs
@@ -12,9 +11,10 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
 from yb_extract.mapping.expressions.tree import Node, quoted
+from yb_extract.mapping.followed_columns import LaterName, blanked_names, following, joined
 from yb_extract.mapping.map_rules import MapRule, Route
 from yb_extract.mapping.reshaped_changes import split_at_key_changes, with_nulls
-from yb_extract.mapping.row_rules import RowRules, follow_renames
+from yb_extract.mapping.row_rules import RowRules
 from yb_extract.mapping.table_mapping import TableMapping
 from yb_extract.model.derived import UNDERIVED, Derivation, Scope, derived_name
 from yb_extract.model.layout import ColumnChange, Layout, display_name
@@ -33,13 +33,6 @@ _HISTORY_COLUMNS = {_POSITION: "trail_position", _OPERATION: "trail_operation"}
 _SOFT_DELETE = "@IF (GGS_OP_TYPE = 'DELETE', GGS_TRANS_TIMESTAMP, NULL)"
 _NEW_KEY_POSITION = "@STRCAT (@GETENV ('RECORD', 'POSITION'), '+')"
 _APPENDS: dict[ChangeOp, ChangeOp] = {"update": "insert", "delete": "insert"}
-
-
-class LaterName(NamedTuple):
-    """The column that has some name later in the trail, and whether it still has that at the end."""
-
-    attnum: int
-    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -78,7 +71,7 @@ class DerivedTable:
             self._renamed = {was: now for was, now in named.renamed if was not in source.column_names}
             assigned = {each.target for rule in route.rules for each in rule.rows.assignments}
             own_names = tuple(sorted(assigned - {*source.column_names, *self._renamed}))
-        awaited, blanked, present = dict(stored.awaited), _blanked(route), dict(source.numbered_columns)
+        awaited, blanked, present = dict(stored.awaited), blanked_names(route), dict(source.numbered_columns)
         if fingerprint != stored.fingerprint and own_names:
             later = ((name, each) for name, each in read_later_names().items() if name in own_names)
             awaited = {name: each.attnum for name, each in later if each.is_last or name in blanked}
@@ -376,44 +369,6 @@ class DerivedTable:
         else:
             row = new_row_message(b"I", [RAW_NULL if value is None else value.encode() for value in values])
         return RowBatch("load" if is_load else "insert", position, self.layout, self.name, names, [row])
-
-
-def following(route: Route, derivation: Derivation, source: Layout) -> Derivation:
-    """Return the derivation with the columns that a new source layout renames."""
-    renamed: dict[str, str] = {}
-    for rule in route.rules:
-        renamed |= follow_renames(rule.rows, dict(derivation.renamed), source, rule.key_columns)
-    followed = tuple(pair for pair in renamed.items() if pair[0] not in derivation.own_names)
-    return structs.replace(derivation, renamed=followed)
-
-
-def after_lost_renames(
-    route: Route, derivation: Derivation, source: Layout, *, by_root: bool = False
-) -> Derivation | None:
-    """Return the derivation with the renames that only the column numbers show, if there are any.
-
-    The numbers are those of the same table, or with `by_root` those of the same topmost parent.
-    """
-    was = dict(derivation.root_columns if by_root else derivation.source_columns)
-    now = source.root_columns if by_root else source.numbered_columns
-    renames = tuple(ColumnChange("rename", name, was[n]) for n, name in now if was.get(n, name) != name)
-    return following(route, derivation, structs.replace(source, changes=renames)) if renames else None
-
-
-def joined(own: Derivation, tree: Derivation) -> Derivation:
-    """Add to what a MAP has followed in a table what it has followed in the table's fellow partitions."""
-    renamed = dict(tree.renamed) | dict(own.renamed)
-    own_names = tuple(name for name in own.own_names if name in tree.own_names)
-    return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
-
-
-def _blanked(route: Route) -> set[str]:
-    """Return the names that are assigned a plain value.
-
-    That may be meant to hide whatever column gets the name. A computed column only collides with one.
-    """
-    assignments = (each for rule in route.rules for each in rule.rows.assignments)
-    return {each.target for each in assignments if each.value.kind in ("text", "number", "word")}
 
 
 def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:

@@ -210,8 +210,8 @@ def _with_schemas(objects: dict[str, SchemaObject]) -> dict[str, SchemaObject]:
 
 def with_callees(structure: Structure, subjects: Iterable[SchemaObject]) -> list[SchemaObject]:
     """Return the routines among some objects, and all that those may call. The catalog shows no such call."""
-    pending, found = list(subjects), dict[str, SchemaObject]()
-    candidates = [o for o in structure if o.kind in ROUTINES or o.definition == "operator"]
+    pending, found = [o for o in subjects if o.kind in ROUTINES], dict[str, SchemaObject]()
+    candidates = [o for o in structure if o.kind in ROUTINES or o.definition == "operator"] if pending else []
     while pending:
         if (routine := pending.pop()).kind in ROUTINES and routine.id not in found:
             found[routine.id], body = routine, routine.definition.partition("(")[2].casefold()

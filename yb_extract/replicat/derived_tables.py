@@ -11,9 +11,10 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from yb_extract.errors import Code
-from yb_extract.mapping.derived_table import DerivedTable, after_lost_renames, following
+from yb_extract.mapping.derived_table import DerivedTable
 from yb_extract.mapping.errors import RowNotMapped
 from yb_extract.mapping.expressions.terms import Transaction
+from yb_extract.mapping.followed_columns import after_lost_renames, following
 from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import Derivation, source_of
 from yb_extract.model.layout import display_name

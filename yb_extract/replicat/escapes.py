@@ -115,9 +115,8 @@ class Escapes:
         earlier, columns = self._row_rules(was), self._columns[relation_id] | self._renamed_columns
         if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
             owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
-            fix = "give it a MAP with the same filters and COLMAP" + f"; or {fix} otherwise" * (
-                not was.parents
-            )
+            others = "" if was.parents else f"; or {fix} otherwise"
+            fix = f"give it a MAP with the same filters and COLMAP{others}"
             raise _escape("table", now.name, "MAP", owner, fix)
 
     def _row_rules(self, place: _Place) -> set[RowRules]:

@@ -9,13 +9,8 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from yb_extract.mapping.derived_table import (
-    DerivedTable,
-    LaterName,
-    after_lost_renames,
-    fingerprint_of,
-    joined,
-)
+from yb_extract.mapping.derived_table import DerivedTable, fingerprint_of
+from yb_extract.mapping.followed_columns import LaterName, after_lost_renames, joined
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.derived import Derivation, derived_name, ended_name, has_ended, source_of
 from yb_extract.model.layout import Layout

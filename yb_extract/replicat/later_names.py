@@ -6,7 +6,7 @@ A MAP is written for the tables as they are, while a Replicat may begin with the
 from collections import defaultdict
 from collections.abc import Iterable
 
-from yb_extract.mapping.derived_table import LaterName
+from yb_extract.mapping.followed_columns import LaterName
 from yb_extract.trail import TableEvent
 
 

@@ -184,7 +184,7 @@ class Cutover:
             problems += await schema.large_object_problems(self.source.control, accepted)
             problems += await schema.setting_problems(self.source.control, self.target, accepted)
             problems += await schema.disabled_check_problems(facts, *connections)
-            problems += await schema.locale_problems(self.source.control, self.target.connection, accepted)
+            problems += await schema.locale_problems(*connections, accepted)
             problems += schema.partial_copy_problems(facts, accepted)
             problems += verdict.problems or sequences.unpaired
             if self.options.prepares:  # so that a missing right is known before the night

@@ -225,9 +225,8 @@ async def locale_problems(
 ) -> list[YbxError]:
     """Return an error if the databases sort text, or change its case, by other rules."""
     ours, theirs = [_locale(*(await side.query(_DATABASE_LOCALE))[0]) for side in (source, target)]
-    if "locale" in accepted or ours.lower().replace("utf-8", "utf8") == theirs.lower().replace(
-        "utf-8", "utf8"
-    ):
+    spellings = {text.lower().replace("utf-8", "utf8") for text in (ours, theirs)}
+    if "locale" in accepted or len(spellings) == 1:
         return []
     message = f"the source's database sorts and compares text by {ours}, and the target's by {theirs}"
     fix = "create the target's database with the source's locale and encoding; or add --accept locale"

@@ -4,15 +4,21 @@ A structure comes later than the rows that were written under it, and the stream
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
-from yb_extract.model.structure import Kind, Structure
+from yb_extract.model.structure import Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import with_callees
 
 _PLANNER_OPTIONS = re.compile(r"\s+(PARALLEL \w+|LEAKPROOF|COST [\d.]+)\b")
+
+
+def called_routines(structure: Structure, rules: Iterable[SchemaObject]) -> list[SchemaObject]:
+    """Return the routines that these generation expressions may call, also from the body of another."""
+    needs = (structure.objects[id] for rule in rules for id in rule.needs)
+    return with_callees(structure, structure.with_needs(o for o in needs if not o.table))
 
 
 def generating_routines(structure: Structure, table: Name) -> dict[str, tuple[str, str]]:
@@ -21,10 +27,8 @@ def generating_routines(structure: Structure, table: Name) -> dict[str, tuple[st
     Each is there under its id and under its name, so that it is found again after a rename or a `recover`.
     """
     columns = structure.parts(structure.tables[table], Kind.COLUMN)
-    needs = (
-        structure.objects[id] for c in columns for r in structure.parts(c, Kind.GENERATED) for id in r.needs
-    )
-    found, routines = {}, with_callees(structure, structure.with_needs(o for o in needs if not o.table))
+    rules = (rule for column in columns for rule in structure.parts(column, Kind.GENERATED))
+    found, routines = {}, called_routines(structure, rules)
     for routine in routines:
         namesakes = sorted(other.arguments for other in routines if other.name == routine.name)
         body = _PLANNER_OPTIONS.sub("", routine.definition.partition("(")[2])

@@ -11,7 +11,8 @@ from yb_extract.config.settings.replicat import ReplicatSettings
 from yb_extract.mapping.map_rules import TableMap
 from yb_extract.model.names import Name
 from yb_extract.model.structure import CONSTRAINTS, RELATIONS, Kind, SchemaObject, Structure
-from yb_extract.model.structure_text import moved, with_callees
+from yb_extract.model.structure_text import moved
+from yb_extract.targets.postgres.structure.value_changes import called_routines
 
 TABLE_FRAME = frozenset({Kind.TABLE, Kind.COLUMN, Kind.GENERATED, Kind.ATTACHMENT})
 """The kinds that the trail's layouts keep in step, for a table whose rows are streamed."""
@@ -115,10 +116,7 @@ def wanted_structure(
 
 
 def all_generating_routines(structure: Structure) -> list[SchemaObject]:
-    """Return the routines that generated columns may call, also from the body of another."""
-    needs = (structure.objects[id] for o in structure if o.kind is Kind.GENERATED for id in o.needs)
-    roots = [subject for subject in needs if not subject.table]
-    return with_callees(structure, structure.with_needs(roots)) if roots else []
+    return called_routines(structure, (rule for rule in structure if rule.kind is Kind.GENERATED))
 
 
 def _derived_needs(source: Structure, structure: Structure, routes: TableMap) -> Iterator[SchemaObject]:
