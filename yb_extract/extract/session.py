@@ -22,6 +22,7 @@ from yb_extract.extract.schema import drift
 from yb_extract.extract.schema.catalog_poller import CatalogPoller
 from yb_extract.extract.schema.eligibility import Eligibility
 from yb_extract.extract.schema.enum_labels import LabelChecker
+from yb_extract.extract.schema.name_guard import NameGuard
 from yb_extract.extract.schema.publication import Publisher
 from yb_extract.extract.schema.relation_cache import RelationCache
 from yb_extract.extract.slot import refresh_windows, resume_checks
@@ -84,6 +85,7 @@ class Session:
         self.poller = poller = CatalogPoller(
             server, catalog, recorder, relations, self.publisher, barrier, eligibility
         )
+        self._name_guard = NameGuard(server, eligibility.exclusions, self.heartbeat, recorder.state)
         self._label_checker = LabelChecker(group.trail, states, barrier, poller)
 
         self._checks = checks = StreamChecks(recorder, group.name, heartbeat_oid, claimed)
@@ -114,6 +116,7 @@ class Session:
 
     def close(self) -> None:
         self.poller.close()
+        self._name_guard.close()
         self._images.close()
         if self.recorder.spill:
             self.recorder.spill.close()
@@ -128,9 +131,11 @@ class Session:
         """Apply what has changed since the last session, and open the stream."""
         dialect, progress = self.server.dialect, self.recorder.resumed
         self._relations.retire_unselected()
+        await self._name_guard.check()
         if dialect.has_gflags:
             self._apply_flags(await self._read_flags())
         catalog = await self.poller.read()
+        self._relations.retire_newly_excluded()
         drift.check_skipped_tables(self._states.tables, catalog, self._operator_requests.tables_to_reload())
         self.poller.withdraw_structure()
         self.recorder.buffer.mark_boundary(progress)
@@ -146,7 +151,7 @@ class Session:
         await _until_first_ends(
             self.receiver.run(self._check_slot),
             self.receiver.send_status(),
-            self.flusher.run(),
+            self.flusher.run(self._name_guard.check),
             self.receiver.send_heartbeats(beat_seconds),
             self.poller.run(interval_seconds * _CATALOG_POLL_BEATS, self._note_catalog_reading),
             self._operator_requests.run(),

@@ -295,6 +295,8 @@ class TableTracking(Struct, frozen=True):
     """The file's patterns and listed columns that have matched something, and so are not misspelt."""
     schemas: tuple[tuple[int, str], ...] = field(name="schemas", default=())
     """Pairs of a schema's OID and a past or present name of it, where an exclusion or list may need it."""
+    exclusions: tuple[str, ...] = field(name="exclusions", default=())
+    """The file's exclusions, so that a start can tell which are new."""
 
 
 class Choices(Struct, frozen=True, tag="choices"):

@@ -2,6 +2,9 @@
 
 import pytest
 
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.recovery import find_end
+
 
 def sent(extract):
     return str([change.after for change in extract.records("insert", "load")])
@@ -53,3 +56,86 @@ def test_a_short_lived_partition_of_a_filtered_table_waits(postgres, pg_extract)
     pg_extract.configure(f"{lines}\nTABLE public.o2, WHERE (region = 'EU');").catch_up()
     assert "EU" in sent(pg_extract)
     assert "secret" not in sent(pg_extract)
+
+
+def test_a_waiting_partition_that_has_gained_a_column_is_not_taken_for_a_new_table(postgres, pg_extract):
+    postgres.sql("CREATE TABLE o (region text, day int, PRIMARY KEY (region, day)) PARTITION BY LIST (day)")
+    postgres.sql("CREATE TABLE o1 PARTITION OF o FOR VALUES IN (1)")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, WHERE (region = 'EU');").catch_up()
+    postgres.sql(
+        "CREATE TABLE o2 PARTITION OF o FOR VALUES IN (2); INSERT INTO o VALUES ('secret', 2)",
+        "ALTER TABLE o DETACH PARTITION o2; ALTER TABLE o2 ADD archived date",
+    )
+    assert "a copy of public.o, which is filtered" in pg_extract.catch_up().output
+    assert "secret" not in sent(pg_extract)
+
+
+@pytest.mark.parametrize("line", ["TABLEEXCLUDE vault.*;", "TABLE vault.*, COLSEXCEPT (card);"])
+@pytest.mark.parametrize(
+    "move",
+    [
+        "ALTER SCHEMA vault RENAME TO old; ALTER SCHEMA app RENAME TO vault",
+        "ALTER TABLE app.o SET SCHEMA vault",
+        "ALTER TABLE app.child INHERIT vault.parent",
+    ],
+)
+def test_a_running_extract_writes_no_row_after_a_move_into_a_restricted_name(
+    postgres, pg_extract, line, move
+):
+    postgres.sql(
+        "CREATE SCHEMA app; CREATE SCHEMA vault; CREATE TABLE marks (id int PRIMARY KEY)",
+        "CREATE TABLE vault.parent (id int PRIMARY KEY, card text)",
+        "CREATE TABLE app.child (id int PRIMARY KEY, card text)",
+        "CREATE TABLE app.o (id int PRIMARY KEY, card text) PARTITION BY RANGE (id)",
+        "CREATE TABLE o1 PARTITION OF app.o DEFAULT",
+    )
+    pg_extract.register(f"HEARTBEATINTERVAL 1H\nTABLE *.*;\n{line}").start()
+    table = "app.child" if "INHERIT" in move else "o1"
+    postgres.sql(f"INSERT INTO {table} VALUES (1, 'earlier')")
+    pg_extract.wait_for_records(1, "insert")
+    postgres.sql(move, f"INSERT INTO {table} VALUES (2, 'secret')", "INSERT INTO marks VALUES (1)")
+    pg_extract.wait_for_records(1, "insert", table="marks")
+    assert not any(b"secret" in file.read_bytes() for file in pg_extract.files())
+
+
+def test_the_trail_remembers_which_schema_gave_up_a_reused_name(postgres, pg_extract):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE SCHEMA app")
+    postgres.sql("CREATE TABLE app.o (id int PRIMARY KEY, card text)")
+    pg_extract.register("TABLE *.*;\nSCHEMAEXCLUDE vault").catch_up()
+    [(schema_id,)] = postgres.sql("SELECT 'app'::regnamespace::int")
+    postgres.sql(RENAME, "CREATE SCHEMA app")
+    pg_extract.catch_up()
+    assert (schema_id, "app") in find_end(TrailLocation(pg_extract.trail)).state.choices.following.schemas
+
+
+@pytest.mark.parametrize(
+    ("before", "then", "keeps_backlog"),
+    [("", "SELECT", False), ("TABLEEXCLUDE public.o_old;", "SELECT", True), ("", "CREATE TABLE o ()", True)],
+)
+def test_a_new_exclusion_reaches_the_backlog_under_a_former_name(
+    postgres, pg_extract, before, then, keeps_backlog
+):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE o (id int PRIMARY KEY, card text)")
+    pg_extract.register(f"TABLE public.*;\n{before}").catch_up()
+    postgres.sql("INSERT INTO o VALUES (1, 'backlog')", "ALTER TABLE o RENAME TO o_old", then)
+    pg_extract.configure("TABLE public.*;\nTABLEEXCLUDE public.o_old;").catch_up(expect=(0, 3))
+    assert ("backlog" in sent(pg_extract)) == keeps_backlog
+
+
+@pytest.mark.parametrize(
+    ("tables", "is_green"),
+    [
+        ("o (id int PRIMARY KEY); CREATE TABLE late () INHERITS (o)", False),
+        (
+            "o (id int) PARTITION BY LIST (id); CREATE TABLE late PARTITION OF o DEFAULT;"
+            "CREATE TABLE o1 PARTITION OF o (PRIMARY KEY (id)) FOR VALUES IN (1)",
+            False,
+        ),
+        ("o (id int) PARTITION BY LIST (id); CREATE TABLE late PARTITION OF o DEFAULT", True),
+    ],
+)
+def test_a_parent_that_is_captured_in_part_is_not_green(postgres, pg_extract, tables, is_green):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY)", f"CREATE TABLE {tables}")
+    result = pg_extract.register("TABLE public.*;").catch_up(expect=0 if is_green else 3)
+    assert "public.late" in result.output
+    pg_extract.configure("TABLE public.*;\nTABLEEXCLUDE public.late;").catch_up()

@@ -41,6 +41,7 @@ class Eligibility:
         )
         self.exclusions = Exclusions(self.group, self.selection, self.projections, settings.table_rules)
         self.tracker = TableTracker(state, self.exclusions, settings.filter_tables)
+        self._state = state
         self._undecided = frozenset(state.choices.undecided)
         self.frozen_identities: dict[int, str] | None = None
         """The replica identities that the slot froze when it was made. None if the catalog's apply."""
@@ -98,6 +99,8 @@ class Eligibility:
         """Return why nothing is green without this table, if that is so. A wildcard alone is no reason."""
         if self.selection.names(table.lineage) or self.selection.choice(table.lineage):
             return IS_NAMED
+        if not self._state.tables.keys().isdisjoint(self.tracker.tree_of(table.relation_id)):
+            return "a query of its parent would lack its rows"
         return "it waits for a decision" if self.is_undecided(table) else ""
 
     def is_undecided(self, table: CatalogTable) -> bool:

@@ -42,8 +42,11 @@ class Exclusions:
         """Whether an exclusion or a column list matches this name."""
         return self._restricting.matches(name)
 
-    def is_schema_restricted(self, schema: str) -> bool:
-        return any(pattern.matches_schema(schema) for pattern in self._restricting.patterns)
+    def patterns_for(self, name: tuple[str, ...]) -> set[TablePattern]:
+        """Return the exclusions and column lists that match a table's name, or tables of a schema."""
+        if len(name) == 1:
+            return {pattern for pattern in self._restricting.patterns if pattern.matches_schema(name[0])}
+        return set(self._restricting.matching([(name[0], name[1])]))
 
     def idle_exclusions(self) -> list[TablePattern]:
         """Return the exclusions of a single table that have never matched it."""

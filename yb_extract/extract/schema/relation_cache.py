@@ -237,6 +237,15 @@ class RelationCache:
                 self._writer.leave(table, *NOT_SELECTED)
         self._writer.store_aliases()
 
+    def retire_newly_excluded(self) -> None:
+        """Retire the tables that a new exclusion knows by a name which their backlog does not have yet.
+
+        A table whose old name lives on keeps its backlog, since the file asks for that name's changes.
+        """
+        for table in list(self._states.tables.values()):
+            if self._tracker.is_newly_excluded(table) and self._tracker.is_gone(table.name):
+                self._writer.leave(table, *NOT_SELECTED)
+
     def _on_update(self, update: TableUpdate) -> None:
         if update.op == "forget":
             self._described.discard(update.table.relation_id)

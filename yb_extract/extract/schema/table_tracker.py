@@ -6,7 +6,7 @@ remembers, by relation id, each table that an exclusion, a column list or a choi
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from yb_extract.extract.schema.exclusions import Exclusions
 from yb_extract.extract.schema.lookalike_tables import CapturedShapes, Originals, Shape, shape
 from yb_extract.extract.schema.projection import Obstacle
 from yb_extract.model.layout import display_name
-from yb_extract.model.names import Name
+from yb_extract.model.names import Name, PatternSet
 from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Choices, Table, TableTracking, TrackedTable, TrailState
 
@@ -34,8 +34,10 @@ class TableTracker:
         self._tables |= {table.relation_id: table for table in choices.following.tables}
         self._schemas = set(choices.following.schemas)
         self._former_schemas: dict[int, list[str]] = {}
-        self._earlier_schema_ids: defaultdict[str, set[int]] = defaultdict(set)
+        self._earlier_schema_ids: dict[str, set[int]] = {}
         """The schemas that have given up each name. The stream does not show that."""
+        excluded = self._selection.excluded.patterns
+        self._new_exclusions = PatternSet(p for p in excluded if str(p) not in choices.following.exclusions)
         exclusions.proven = set(choices.following.proven)
         self._listing: CatalogListing | None = None
         self._is_first_time = not (state.registration or state.tables) and choices.captured is None
@@ -48,7 +50,7 @@ class TableTracker:
         self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)
         """The names of the partitioned tables that have or had something left out, by their columns."""
         self._captured = CapturedShapes()
-        self._unfiltered: set[Shape] = set()
+        self._unfiltered = CapturedShapes()
         """The columns of the tables that are or were captured with all their rows."""
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
@@ -80,12 +82,21 @@ class TableTracker:
             (name for name, id in listed.items() if id in ids and name != was and now in (None, name)), None
         )
 
+    def is_newly_excluded(self, table: Table) -> bool:
+        """Whether a line that the last session lacked excludes the table, as the last listing has it."""
+        lineage = self.listed_lineage(table) or ()
+        return any(map(self._new_exclusions.matches, lineage)) and not self._selection.wants(lineage)
+
     def is_gone(self, name: Name) -> bool:
         return self._listing is not None and name not in self._listing.ids
 
     def lacks_table(self, name: Name) -> bool:
         """Whether the name is gone, or is now a partitioned table's, which has no rows of its own."""
         return self._listing is not None and self._listing.ids.get(name) not in self._listing.lineages
+
+    def tree_of(self, relation_id: int) -> Collection[int]:
+        """Return the tables that have a partition's or an inheritance child's topmost parent."""
+        return self._listing.trees.get(relation_id, ()) if self._listing else ()
 
     def is_dropped(self, table: Table) -> bool:
         """Whether the last listing had neither the table nor another with rows under its name."""
@@ -97,14 +108,15 @@ class TableTracker:
             return choices
         tables = tuple(table for _, table in sorted(self._tables.items()))
         proven, schemas = tuple(sorted(self._exclusions.proven)), tuple(sorted(self._schemas))
-        following = TableTracking(self._database, tables, proven, schemas)
+        exclusions = tuple(sorted(map(str, self._selection.excluded.patterns)))
+        following = TableTracking(self._database, tables, proven, schemas, exclusions)
         return replace(
             choices,
             added=tuple(sorted(name for name, is_added in self._chosen.items() if is_added)),
             removed=tuple(sorted(name for name, is_added in self._chosen.items() if not is_added)),
             aliases=self._projections.aliases,
             captured=None,
-            following=following if tables or proven or schemas else TableTracking(),
+            following=following if tables or proven or schemas or exclusions else TableTracking(),
         )
 
     def remarks(self) -> list[Obstacle]:
@@ -211,21 +223,20 @@ class TableTracker:
     def _follow_schemas(self, listing: CatalogListing, *, is_same_database: bool) -> None:
         """Note renamed schemas. Their new tables count under the old name until another schema takes it."""
         ids = set(listing.schemas.values()) if is_same_database else set()
-        renamed = {(id, name) for id, name in self._schemas if id in ids and name not in listing.schemas}
-        for id, name in self._schemas:
-            if id in ids and listing.schemas.get(name) != id:
-                self._earlier_schema_ids[name].add(id)
+        renamed = {(id, name) for id, name in self._schemas if id in ids and listing.schemas.get(name) != id}
         used = (
             {table.schema for table in listing.tables.values()} if self._selection.excluded.patterns else ()
         )
         watched = {
             (id, name)
             for name, id in listing.schemas.items()
-            if name in used or self._exclusions.is_schema_restricted(name)
+            if name in used or self._exclusions.patterns_for((name,))
         }
-        self._schemas, self._former_schemas = renamed | watched, {}
+        self._schemas, self._former_schemas, self._earlier_schema_ids = renamed | watched, {}, {}
         for schema_id, name in renamed:
-            self._former_schemas.setdefault(schema_id, []).append(name)
+            self._earlier_schema_ids.setdefault(name, set()).add(schema_id)
+            if name not in listing.schemas:
+                self._former_schemas.setdefault(schema_id, []).append(name)
 
     def _trace(
         self,
@@ -330,13 +341,15 @@ class TableTracker:
         )
         cut = (table for table in known if table.withheld)
         originals = Originals(excluded, cut, self._captured, self._projections.lists_any)
-        filtered = {shape(t.columns): name for t in known if (name := self._exclusions.filtering(t.was))}
+        with_filters = (table for table in known if self._exclusions.filtering(table.was))
+        filtered = Originals(with_filters, (), self._unfiltered, self._projections.lists_any)
         has_found = False
         for table in new:
             listed = listing.tables[table.relation_id]
             if listed.is_partition and not established.isdisjoint(listed.parent_ids):
                 continue
-            like = None if shape(table.columns) in self._unfiltered else filtered.get(shape(table.columns))
+            alike = filtered.of(table, is_from_query=listed.may_be_from_query)
+            like = self._exclusions.filtering(name for original in alike for name in original.was)
             if like and not self._exclusions.filtering(table.was):
                 self._tables[table.relation_id] = table = replace(table, like_filtered=(like,))
                 has_found = True
@@ -361,7 +374,7 @@ class TableTracker:
     def _note_shape(self, table: TrackedTable) -> None:
         self._captured.add(table.columns, table.withheld)
         if not self._exclusions.filtering(table.was):
-            self._unfiltered.add(shape(table.columns))
+            self._unfiltered.add(table.columns, ())
 
     def _matters(self, table: TrackedTable, listing: CatalogListing) -> bool:
         """Whether to remember a table.

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -102,17 +102,21 @@ class Flusher:
         if self.archiver:
             await self.archiver.flush()
 
-    async def run(self) -> None:
-        """Write batch after batch. The next one gathers meanwhile, so many commits share an fsync."""
+    async def run(self, check_names: Callable[[], Awaitable[None]]) -> None:
+        """Write batch after batch. The next one gathers meanwhile, so many commits share an fsync.
+
+        `check_names` raises if a batch may have rows that must not be written.
+        """
         while True:
             await self._has_work.wait()
             self._has_work.clear()
             self._writing_bytes, blocks = self._buffer.sealed_bytes, self._buffer.take()
             self._started, self._started_at = self._started + 1, time.monotonic()
+            if has_news := any(map(_has_news, blocks)):
+                await check_names()
             await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._write, blocks)))
             for update in [update for block in blocks for update in block.updates]:
                 self.written_state.apply(update)
-            has_news = self.archiver is not None and any(map(_has_news, blocks))
             blocks.clear()
             self._writing_bytes = 0
             self.durable, self.durable_place = self.writer.durable, self.writer.durable_place

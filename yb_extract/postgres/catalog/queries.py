@@ -28,6 +28,18 @@ PLAIN_TYPE = """(
     SELECT format_type(under.oid, modifier) || repeat('[]', arrays) FROM under ORDER BY depth DESC LIMIT 1)"""
 """The name of the attribute's type, with its length or precision, and with each domain resolved."""
 
+SCHEMAS_AND_PARENTS = """
+    WITH parents AS (
+        SELECT c.oid, c.relkind, json_build_array(nspname, relname) AS name
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE c.oid IN (SELECT inhparent FROM pg_inherits) AND relkind IN ('r', 'p'))
+    SELECT json_agg(json_build_array(id::bigint, name) ORDER BY id, name::text) FROM (
+        SELECT oid AS id, json_build_array(nspname) AS name FROM pg_namespace WHERE nspname !~ '^pg_'
+        UNION ALL SELECT oid, name FROM parents
+        UNION ALL SELECT inhrelid, name FROM pg_inherits JOIN parents ON oid = inhparent AND relkind = 'r'
+    ) AS names"""
+"""Pairs of an OID and a name: each schema's and parent's own, and for an inheritance child its parents'."""
+
 
 def unless_unchanged(document: str, digest: str) -> str:
     """Wrap a JSON query to give its digest, and its document only if that differs."""

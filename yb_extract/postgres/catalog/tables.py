@@ -182,6 +182,20 @@ class CatalogListing:
     def ids(self) -> dict[Name, int]:
         return {table.name: relation_id for relation_id, table in self.tables.items()}
 
+    @cached_property
+    def trees(self) -> dict[int, set[int]]:
+        """For each partition and inheritance child: its topmost parent, and all the tables under that."""
+        by_root: dict[int, set[int]] = {}
+        trees = {}
+        for relation_id in self.tables:
+            root = relation_id
+            while root in self.tables and (parents := self.tables[root].parent_ids):
+                root = parents[0]
+            if root != relation_id:
+                trees[relation_id] = by_root.setdefault(root, {root})
+                trees[relation_id].add(relation_id)
+        return trees
+
     def ids_under(self, names: Collection[Name]) -> list[int]:
         """Return the tables that have one of these names, or are partitions of one that has."""
         return [id for id, lineage in self.lineages.items() if not set(lineage).isdisjoint(names)]
