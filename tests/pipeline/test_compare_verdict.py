@@ -110,7 +110,8 @@ def test_parents_return_the_same_rows_on_both_ends(replicat):
         "INSERT INTO ev SELECT 1, generate_series(1, 5)",
     )
     replicat.extract.register(LOADED)
-    replicat.configure("MAPEXCLUDE public.ev5\nMAPEXCLUDE public.ev\nMAPEXCLUDE public.ev4").sync()
+    apart = "MAP public.ev?, TARGET public.*;\nMAP public.ev4a, TARGET public.*;"
+    replicat.configure("MAPEXCLUDE public.ev5\nMAPEXCLUDE public.ev\nMAPEXCLUDE public.ev4", apart).sync()
     replicat.configure("MAPEXCLUDE public.ev5")
     report = replicat.report("compare", "--repair", expect=1)
     assert_said(report, ev="the target has no table public.ev", ev4="the target has no table public.ev4")
@@ -325,7 +326,7 @@ def test_postgres_11_prints_floats_its_own_way_and_takes_the_fixes(pg_extract, p
             "INSERT INTO ev VALUES (1, 0.1, '{0.1,NULL}'), (2, 'inf'::float8 - 'inf', '{}'), (3, NULL, NULL)",
         )
         pg_extract.register(LOADED)
-        replicat.configure("MAPEXCLUDE public.ev").sync()
+        replicat.configure("MAPEXCLUDE public.ev", "MAP public.ev1, TARGET public.*;").sync()
         run_fixes(replicat, replicat.configure().report("compare", expect=1))
         replicat.run("compare")
         target.sql("UPDATE ev SET f = 0.10000000000000002 WHERE id = 1; UPDATE ev SET fs = NULL WHERE id = 2")

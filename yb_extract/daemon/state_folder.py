@@ -102,10 +102,11 @@ class RequestQueue:
 
 
 class StateFolder:
-    """Names the files through which commands reach a group: its lock, status, requests and row store."""
+    """Names a group's own files, such as its lock, status, requests and row store."""
 
     def __init__(self, path: Path) -> None:
         self.lock = path / "lock"
         self.status = path / "status.json"
         self.row_store = path / "rows.db"
+        self.escapes = path / "escapes.json"
         self.requests = RequestQueue(path / "requests")

@@ -11,7 +11,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
 from yb_extract.mapping.expressions.tree import Node, quoted
-from yb_extract.mapping.followed_columns import LaterName, blanked_names, following, joined
+from yb_extract.mapping.followed_columns import LaterName, blanked_names, following, joined, revealed_columns
 from yb_extract.mapping.map_rules import MapRule, Route
 from yb_extract.mapping.reshaped_changes import split_at_key_changes, with_nulls
 from yb_extract.mapping.row_rules import RowRules
@@ -92,6 +92,8 @@ class DerivedTable:
         try:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
             output = self._output()
+            if fingerprint != named.fingerprint:
+                self._refuse_early_edit(named, blanked.intersection(derivation.own_names), output)
             derivation = structs.replace(
                 derivation,
                 fingerprint=fingerprint,
@@ -113,6 +115,17 @@ class DerivedTable:
         self._by_operation = {
             op: self._compiled.get(rule) for op in operations if (rule := route.rule_for(op))
         }
+
+    def _refuse_early_edit(self, before: Derivation, unknown: set[str], output: Layout) -> None:
+        """Raise if an edit may have given a hidden column a name that the Extract has yet to see."""
+        revealed = revealed_columns(self.route, before, self._renamed)
+        revealed &= {*self.source.column_names} & {*output.column_names}
+        if revealed and (new := unknown.difference(dict(before.inputs))):
+            old = display_name(min(revealed))
+            problem = f"assigns {display_name(min(new))}, which the table lacks, and lets {old} through"
+            raise self._invalid(
+                problem, f"if {old} was renamed, let the Extract catch up; or add {old} = {old}"
+            )
 
     def _describe(self, layout: Layout, derivation: Derivation) -> None:
         (schema, table), number = self.name, derivation.number

@@ -1,5 +1,6 @@
 """Keeps a MAP's names meaning the same source columns when those are renamed."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import structs
@@ -44,6 +45,12 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
     renamed = dict(tree.renamed) | dict(own.renamed)
     own_names = tuple(name for name in own.own_names if name in tree.own_names)
     return structs.replace(own, renamed=tuple(renamed.items()), own_names=own_names)
+
+
+def revealed_columns(route: Route, before: Derivation, renamed: Mapping[str, str]) -> set[str]:
+    """Return the names that an edited MAP no longer overwrites with a plain value, as the source has them."""
+    assigned = {renamed.get(each.target, each.target) for r in route.rules for each in r.rows.assignments}
+    return {dict(before.renamed).get(name, name) for name, reads in before.inputs if not reads} - assigned
 
 
 def blanked_names(route: Route) -> set[str]:

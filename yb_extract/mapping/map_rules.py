@@ -153,6 +153,11 @@ class TableMap:
         """Tell whether a MAP names this very table, or a MAPEXCLUDE matches it."""
         return name in self._rules.exact or self.excludes(name)
 
+    def tells_apart(self, name: Name, parent: Name) -> bool:
+        """Tell whether a MAP matches a table by more than a wildcard that its parent's name fits too."""
+        sources = (rule.source for rule in self._rules.matching([name]))
+        return any(source.exact or not source.matches((name[0], parent[1])) for source in sources)
+
     def unmatched(self, names: Collection[Name]) -> list[Name]:
         """Return the source names in MAP statements that match none of these tables.
 

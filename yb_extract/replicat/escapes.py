@@ -4,24 +4,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from operator import itemgetter
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.row_rules import NO_RULES, RowRules
+from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import Derivation
-from yb_extract.model.layout import display_name
-from yb_extract.model.names import Name
+from yb_extract.model.layout import Layout, display_name
+from yb_extract.model.names import Name, PatternSet, TablePattern
 from yb_extract.model.row_batch import TrailItem
+from yb_extract.replicat.escape_memory import EscapeMemory, Place, read_memory, write_memory
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
-
-
-class _Place(NamedTuple):
-    """All that decides which statements take a table."""
-
-    name: Name
-    parents: tuple[Name, ...]
 
 
 class Escapes:
@@ -29,46 +25,68 @@ class Escapes:
 
     def __init__(self, replicat: ReplicatGroup, stored: Collection[Derivation]) -> None:
         self.replicat = replicat
-        self._places: dict[int, tuple[Position, _Place]] = {}
+        self._places: dict[int, tuple[Position, Place]] = {}
         self._columns = defaultdict[int, set[str]](set)
         """The names that each table's columns have had."""
         self._renamed_columns = {was for each in stored for was, _ in each.renamed or each.last_renamed}
-        self._once_derived = {each.relation_id for each in stored}
+        maps = (rule.source for rule in replicat.settings.maps if rule.rows)
+        self._guards = PatternSet([*replicat.settings.excluded_maps, *maps])
+        """The patterns of the statements that may keep something back."""
+        self._memory = self._saved = EscapeMemory()
 
     def start(self, position: Position | None) -> None:
-        """Check the statements against the tables at the target's position, or against the whole trail."""
+        """Check the statements against the tables at the target's position, and new ones against the rest."""
         replicat, last = self.replicat, {}
+        self._saved = read_memory(replicat.folder.escapes)
+        saved = self._saved if position else EscapeMemory()
+        self._places = {id: away for id, away in saved.away.items() if position and away[0] <= position}
+        guards = self._guards.patterns
+        self._memory = EscapeMemory(tuple(sorted(map(str, guards))), dict(self._places))
         for event in replicat.events_until(position) if position else ():
             self._note(event)
             last[event.layout.qualified_name] = event
         for event in last.values():
             self._refuse_partition(event)
-        if position:  # an edit may have moved a table's MAP to a name that it has yet to get
-            places = ((id, place) for id, (_, place) in self._places.items() if id in self._once_derived)
-            if ids := {id for id, place in places if NO_RULES in self._row_rules(place)}:
-                self._check_earlier_names(position, ids)
-        elif replicat.settings.excluded_maps or replicat.routes.has_derived:
-            self._check_earlier_names(None, ())
+        if new := [pattern for pattern in guards if str(pattern) not in saved.guards]:
+            removed = map(TablePattern.parse, set(saved.guards).difference(self._memory.guards))
+            self._check_new_statements(position, PatternSet(new), PatternSet(filter(None, removed)))
+        self._save()
 
-    def _check_earlier_names(self, after: Position | None, only: Collection[int]) -> None:
-        """Refuse a table that would be delivered under a name from before the file was written."""
-        kept, places = dict(self._places), defaultdict[int, dict[_Place, None]](dict)
-        replicat = self.replicat
-        for relation_id in only if replicat.settings.is_kafka else ():  # a stale topic still gets changes
-            places[relation_id][kept[relation_id][1]] = None
+    def _check_new_statements(self, after: Position | None, new: PatternSet, removed: PatternSet) -> None:
+        """Refuse a table that would be delivered under a name from before these statements were written."""
+        replicat, places = self.replicat, defaultdict[int, dict[Place, None]](dict)
+        last = dict(self._places)
+        for relation_id, (_, place) in last.items() if replicat.settings.is_kafka else ():
+            if removed.matching(place.lineage):  # a stale topic still gets changes
+                places[relation_id][place] = None
         with suppress(YbxError):  # the delivery stops at the damage, and says why
             for event in replicat.events_after(after):
-                is_due = not after or event.relation_id in only
-                if is_due and event.state != TableState.NOT_CAPTURED:
-                    self._note(event)
-                    places[event.relation_id][_place_of(event)] = None
-        last, self._places = self._places, kept
+                self._note_columns(event)
+                if event.state != TableState.NOT_CAPTURED and self._is_taken(place := _place_of(event)):
+                    last[event.relation_id] = event.position, place
+                    places[event.relation_id][place] = None
+        last.pop(0, None)
         in_use = {place.name: id for id, (_, place) in sorted(last.items(), key=itemgetter(1))}
+        matched = {pattern for _, place in last.values() for pattern in new.matching(place.lineage)}
+        idle = next((pattern for pattern in new.patterns if pattern not in matched), None)
         for relation_id, (_, place) in last.items():
-            for earlier in places[relation_id]:
+            for earlier in places[relation_id] if new.matching(place.lineage) else ():
                 is_swapped = in_use.get(earlier.name, relation_id) != relation_id
                 if not (is_swapped and replicat.routes.excludes(place.name)):  # the file wants that name
                     self._refuse_move(relation_id, place, earlier)
+            if idle and removed.matching(place.lineage):
+                self._refuse_release(place, idle)
+
+    def _refuse_release(self, place: Place, idle: TablePattern) -> None:
+        """Raise if a wildcard gets a table whose statement may have been given a name that is yet to come."""
+        if NO_RULES in self._row_rules(place) and not any(map(self.replicat.routes.is_chosen, place.lineage)):
+            shown = display_name(*place.name)
+            raise YbxError(
+                Code.TARGET_TABLE_UNSUITABLE,
+                f"the table {shown} has lost its statement, and the new one for {idle} matches no table",
+                "if it was renamed, keep both statements until the Replicat has passed the rename; "
+                f"or add a MAP that names {shown} in full, to deliver it",
+            )
 
     def check(self, items: Iterable[TrailItem]) -> None:
         """Check items that are about to be delivered. A new session may deliver some again."""
@@ -80,31 +98,47 @@ class Escapes:
             if since and event.position <= since:
                 continue
             if not was and event.renamed_from:
-                was = _Place(event.renamed_from, event.partition_of)
+                was = Place(event.renamed_from, event.partition_of)
             if was and event.state != TableState.NOT_CAPTURED:
                 self._refuse_move(event.relation_id, was, _place_of(event))
             self._note(event)
+        self._save()
 
     def _note(self, event: TableEvent) -> None:
         """Note a table's place, unless no statement takes it there: it may come back from that."""
-        routes, place = self.replicat.routes, _place_of(event)
-        is_taken = routes.excludes(place.name) or bool(routes.copies(*place))
-        is_new = event.state != TableState.NOT_CAPTURED or event.relation_id not in self._places
-        if event.relation_id and is_taken and is_new:
-            self._places[event.relation_id] = event.position, place
+        relation_id, place, away = event.relation_id, _place_of(event), self._memory.away
+        is_captured, known = event.state != TableState.NOT_CAPTURED, self._places.get(relation_id)
+        if relation_id and self._is_taken(place) and (is_captured or not known):
+            self._places[relation_id] = event.position, place
+            away.pop(relation_id, None)
+        elif event.cause is GapCause.DROPPED:
+            away.pop(relation_id, None)
+        elif is_captured and known and self._guards.matching(known[1].lineage):
+            away[relation_id] = known
+        self._note_columns(event)
+
+    def _note_columns(self, event: TableEvent) -> None:
         if self.replicat.routes.has_derived:
             self._columns[event.relation_id].update(event.layout.column_names)
 
+    def _is_taken(self, place: Place) -> bool:
+        return self.replicat.routes.excludes(place.name) or bool(self.replicat.routes.copies(*place))
+
+    def _save(self) -> None:
+        if self._memory != self._saved:
+            write_memory(self.replicat.folder.escapes, self._memory)
+            self._saved = replace(self._memory, away=dict(self._memory.away))
+
     def _refuse_partition(self, event: TableEvent) -> None:
-        problem = unmapped_partition(self.replicat, *_place_of(event))
+        problem = unmapped_partition(self.replicat, event.layout, event.partition_of)
         if problem and event.state != TableState.NOT_CAPTURED:
             raise problem
 
-    def _refuse_move(self, relation_id: int, was: _Place, now: _Place) -> None:
+    def _refuse_move(self, relation_id: int, was: Place, now: Place) -> None:
         """Raise if a wildcard would deliver at one place what the statements for another leave out."""
         routes, shown = self.replicat.routes, display_name(*now.name)
         for old, new in zip(was.parents, now.parents, strict=False):
-            self._refuse_move(0, _Place(old, ()), _Place(new, ()))
+            self._refuse_move(0, Place(old, ()), Place(new, ()))
         if was == now or routes.is_chosen(now.name) or not (rules := self._row_rules(now)):
             return
         if was.parents and any(routes.is_chosen(p) and not routes.excludes(p) for p in now.parents):
@@ -119,30 +153,31 @@ class Escapes:
             fix = f"give it a MAP with the same filters and COLMAP{others}"
             raise _escape("table", now.name, "MAP", owner, fix)
 
-    def _row_rules(self, place: _Place) -> set[RowRules]:
+    def _row_rules(self, place: Place) -> set[RowRules]:
         routes = self.replicat.routes.copies(*place).values()
         return {rows for route in routes for rows in [rule.rows for rule in route.rules] or [NO_RULES]}
 
 
-def _place_of(event: TableEvent) -> _Place:
-    return _Place(event.layout.qualified_name, event.partition_of)
+def _place_of(event: TableEvent) -> Place:
+    return Place(event.layout.qualified_name, event.partition_of)
 
 
-def unmapped_partition(replicat: ReplicatGroup, name: Name, parents: tuple[Name, ...]) -> YbxError | None:
-    """Return an error if a statement takes a partition's parent and not the partition.
+def unmapped_partition(replicat: ReplicatGroup, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
+    """Return an error if a statement takes a table's parent and not the table.
 
-    The trail has a partition's rows under its own name, so that statement would miss them.
+    The trail has a partition's or a child's rows under its own name, so that statement would miss them.
     """
-    routes = replicat.routes
-    is_free = replicat.settings.is_kafka and not routes.is_chosen(name)
-    for above in parents if is_free else ():
+    routes, name = replicat.routes, layout.qualified_name
+    what = "partition" if parents else "child"
+    for above in (*parents, *layout.inherits) if routes.rules(name) else ():
+        if routes.excludes(above) and not routes.tells_apart(name, above):
+            fix = "add a MAPEXCLUDE that matches it; or, to deliver it, a MAP for it and not for its parent"
+            return _escape(what, name, "MAPEXCLUDE", above, fix)
+    for above in parents if replicat.settings.is_kafka and not routes.is_chosen(name) else ():
         is_derived = any(route.is_derived for route in routes.copies(above).values())
         if is_derived and routes.rules(name) != routes.rules(above):
             fix = "a topic takes one table: give the MAP a wildcard that matches the partitions too"
-            return _escape("partition", name, "MAP", above, fix)
-        if routes.excludes(above) and routes.rules(name):
-            fix = "give it a wildcard that matches the partitions too; or remove it, to send them"
-            return _escape("partition", name, "MAPEXCLUDE", above, fix)
+            return _escape(what, name, "MAP", above, fix)
     parent = next(filter(routes.route, parents), None)
     if parent is None or routes.mentions(name):
         return None

@@ -52,7 +52,7 @@ async def derived_tables(replicat: ReplicatGroup, tables: list[Table]) -> list[D
 
 def _judge_maps(replicat: ReplicatGroup, tables: list[Table]) -> Iterator[Finding]:
     for table in tables:
-        if problem := unmapped_partition(replicat, table.name, table.partition_of):
+        if problem := unmapped_partition(replicat, table.layout, table.partition_of):
             yield Finding("error", problem, stops=True)
         if route := replicat.routes.route(table.name):
             yield from (Finding("warning", caveat) for caveat in key_caveats(table.layout, route.key_columns))
@@ -71,6 +71,7 @@ async def unregister(replicat: ReplicatGroup) -> None:
         remove_store(replicat.folder.row_store)
         for request in replicat.folder.requests.pending():
             request.unlink(missing_ok=True)
+        replicat.folder.escapes.unlink(missing_ok=True)
         replicat.folder.status.unlink(missing_ok=True)
 
 

@@ -84,3 +84,83 @@ def test_a_finished_swap_does_not_stop_a_new_replicat(pg_replicat):
     pg_replicat.configure(maps=f"MAPEXCLUDE public.*_old;{REST}").sync(expect=(0, 3))
     pg_replicat.sync()
     pg_replicat.assert_equal("o")
+
+
+@pytest.mark.parametrize("statement", STATEMENTS)
+@pytest.mark.parametrize("is_in_trail", [True, False])
+def test_under_its_earlier_name_after_an_edit(pg_replicat, statement, is_in_trail):
+    replicat, source = pg_replicat, pg_replicat.source
+    start(replicat, statement.format("o*"), "CREATE TABLE first (id int PRIMARY KEY)")
+    source.sql(TABLES, ROW)
+    replicat.extract.catch_up()
+    source.sql(RENAME)
+    if is_in_trail:
+        replicat.extract.catch_up()
+    replicat.configure(maps=statement.format("z") + REST)
+    for _ in range(2):
+        assert "table public.o " in replicat.catch_up(expect=3).output
+    replicat.configure(maps=f"MAPEXCLUDE public.o;\n{statement.format('z')}{REST}").sync(expect=(0, 3))
+    replicat.sync()
+    assert "secret" not in everything(replicat)
+
+
+def test_an_old_exclusion_does_not_stop_a_backlog_that_ends_in_it(pg_replicat):
+    start(pg_replicat, "MAPEXCLUDE public.z;", "CREATE TABLE first (id int PRIMARY KEY)")
+    pg_replicat.source.sql(TABLES, ROW)
+    pg_replicat.extract.catch_up()
+    pg_replicat.source.sql(RENAME)
+    pg_replicat.configure(maps=f"MAPEXCLUDE public.z;\nMAPEXCLUDE public.other;{REST}").sync()
+    pg_replicat.assert_equal("k")
+
+
+def test_after_a_stay_in_an_unmapped_schema_that_outlasts_a_trail_file(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    source.sql(TABLES, ROW, "CREATE SCHEMA w; CREATE TABLE w.filler (id int PRIMARY KEY, body text)")
+    replicat.extract.register(f"{LOADED}\nTABLE w.*;", trail_options=", MEGABYTES 1")
+    replicat.configure(maps="MAPEXCLUDE public.o;" + REST).sync()
+    source.sql("ALTER TABLE o SET SCHEMA w")
+    replicat.sync()
+    files = len(replicat.extract.files())
+    noise = "SELECT string_agg(md5(n || '-' || m), '') FROM generate_series(1, 40) m"
+    source.sql(
+        f"INSERT INTO w.filler SELECT n, ({noise}) FROM generate_series(1, 2500) n", "TRUNCATE w.filler"
+    )
+    replicat.sync()
+    assert len(replicat.extract.files()) > files
+    source.sql("ALTER TABLE w.o RENAME TO z; ALTER TABLE w.z SET SCHEMA public")
+    stops_until(replicat, "z", "MAPEXCLUDE public.o;\nMAPEXCLUDE public.z;")
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o DEFAULT",
+        f"{TABLES}; CREATE TABLE o1 (PRIMARY KEY (id)) INHERITS (o)",
+    ],
+)
+def test_through_a_partition_or_a_child(pg_replicat, tables):
+    pg_replicat.source.sql(tables, "INSERT INTO o1 VALUES (1, 'secret')")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure(maps="MAPEXCLUDE public.o;" + REST)
+    stops_until(pg_replicat, "o1", "MAPEXCLUDE public.o*;")
+    pg_replicat.configure(maps="MAPEXCLUDE public.o;\nMAP public.o?, TARGET public.*;" + REST)
+    pg_replicat.sync(expect=(0, 3))
+    pg_replicat.sync()
+    pg_replicat.assert_equal("o1")
+
+
+def test_a_map_that_is_given_a_columns_new_name_early_waits_for_the_rename(pg_replicat):
+    replicat, source = pg_replicat, pg_replicat.source
+    start(replicat, HIDING.format("o"), TABLES)
+    source.sql(ROW)
+    replicat.extract.run("reload", "public.o")
+    replicat.extract.catch_up()
+    source.sql("ALTER TABLE o RENAME card TO pan")
+    replicat.configure(maps=HIDING.format("o").replace("card", "pan") + REST)
+    for _ in range(2):
+        assert "lets card through" in replicat.catch_up(expect=3).output
+    assert "secret" not in everything(replicat)
+    replicat.sync(expect=(0, 3))
+    replicat.sync()
+    assert replicat.target.sql("SELECT id, pan FROM o") == [(1, "x")]
+    assert "secret" not in everything(replicat)

@@ -137,7 +137,9 @@ def test_flat_tables_get_their_parent_unless_it_is_excluded(pg_replicat):
     replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
     source.sql(*EVENTS, "ALTER TABLE p ADD old int; INSERT INTO p VALUES (1), (21)")
     replicat.extract.register(LOADED)
-    replicat.configure("MAPEXCLUDE public.p\nMAPEXCLUDE public.mid").sync()
+    leaves = source.sql("SELECT relname FROM pg_class WHERE relkind = 'r' AND relispartition")
+    apart = "".join(f"MAP public.{name}, TARGET public.*;\n" for [name] in leaves)
+    replicat.configure("MAPEXCLUDE public.p\nMAPEXCLUDE public.mid", apart).sync()
     source.sql("ALTER TABLE p DROP old")
     replicat.sync()
     assert target.value("SELECT count(*) FROM pg_inherits") == 0

@@ -177,7 +177,9 @@ class ParentComparison:
             statements += self._odd_columns(target, family)
             attach = f"ATTACH PARTITION {sql.name(*target)} {self._ours.tables[member].bound}"
             statements.append(f"ALTER TABLE {sql.name(*self.target)} {attach};")
-        leave_out = f"write MAPEXCLUDE {display_name(*self.name)} to keep the partitions as separate tables"
+        leave_out = (
+            f"keep them apart with MAPEXCLUDE {display_name(*self.name)} and a MAP for the partitions alone"
+        )
         # A bound would show values of a column that is left out or masked, which the target does not get.
         is_key_withheld = self.facts.column_lists(self.name).hidden(self._ours.tables[self.name].key_columns)
         if is_key_withheld or any(self._ours.tables[member].parents != (self.name,) for member in ready):
