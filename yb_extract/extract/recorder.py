@@ -75,6 +75,8 @@ class Recorder:
         """The commit LSN, commit time and xid of the latest transaction that was new to the trail."""
         self.unwritten_begin = _NO_TRANSACTION
         """The open transaction's first record. It is empty once written."""
+        self.written_xids = deque[int](maxlen=0)
+        """Gets each transaction that has records. It keeps none, unless `NameGuard` replaces it."""
         self._counters: dict[tuple[Name, int], RowCounter] = {}
         self._touched: list[RowCounter] = []
         self._not_yet_durable: deque[tuple[int, RowCounter, int, int]] = deque()
@@ -124,8 +126,10 @@ class Recorder:
         """Write the begin record. It waits for the first row, so that an empty transaction leaves nothing."""
         if not self.in_transaction:
             raise pgoutput.violation("a row outside a transaction")
-        self.buffer.records += self.unwritten_begin
-        self.unwritten_begin = b""
+        if self.unwritten_begin:
+            self.written_xids.append(self.transaction[2])
+            self.buffer.records += self.unwritten_begin
+            self.unwritten_begin = b""
 
     def write_change(self, table: Table, record: bytes | memoryview) -> RowCounter | None:
         """Write and count a change. With FILTERTABLE, spill it until the commit, and return None.

@@ -85,7 +85,7 @@ class Session:
         self.poller = poller = CatalogPoller(
             server, catalog, recorder, relations, self.publisher, barrier, eligibility
         )
-        self._name_guard = NameGuard(server, eligibility.exclusions, self.heartbeat, recorder.state)
+        self._name_guard = NameGuard(server, eligibility.exclusions, self.heartbeat, recorder)
         self._label_checker = LabelChecker(group.trail, states, barrier, poller)
 
         self._checks = checks = StreamChecks(recorder, group.name, heartbeat_oid, claimed)

@@ -93,7 +93,7 @@ class DerivedTable:
             self._compiled = {rule: self._compile(rule) for rule in route.rules}
             output = self._output()
             if fingerprint != named.fingerprint:
-                self._refuse_early_edit(named, blanked.intersection(derivation.own_names), output)
+                self._refuse_early_edit(named, {*derivation.own_names}, output)
             derivation = structs.replace(
                 derivation,
                 fingerprint=fingerprint,

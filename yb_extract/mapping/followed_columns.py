@@ -48,9 +48,9 @@ def joined(own: Derivation, tree: Derivation) -> Derivation:
 
 
 def revealed_columns(route: Route, before: Derivation, renamed: Mapping[str, str]) -> set[str]:
-    """Return the names that an edited MAP no longer overwrites with a plain value, as the source has them."""
+    """Return the names that an edited MAP no longer overwrites, as the source has them."""
     assigned = {renamed.get(each.target, each.target) for r in route.rules for each in r.rows.assignments}
-    return {dict(before.renamed).get(name, name) for name, reads in before.inputs if not reads} - assigned
+    return {dict(before.renamed).get(name, name) for name, _ in before.inputs} - assigned
 
 
 def blanked_names(route: Route) -> set[str]:

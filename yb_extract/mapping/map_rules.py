@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
-from yb_extract.mapping.row_rules import RowRules
+from yb_extract.mapping.row_rules import NO_RULES, RowRules
 from yb_extract.mapping.table_mapping import TableMapping
 from yb_extract.model.derived import derived_name, is_derived, mapped_parents, source_of
 from yb_extract.model.layout import Layout
@@ -179,6 +179,11 @@ class TableMap:
         if is_derived(name):
             return self.copies(source_of(name), mapped_parents(name)).get(name)
         return self.copies(name, parents).get(name)
+
+    def row_rules(self, name: Name, parents: tuple[Name, ...] = ()) -> set[RowRules]:
+        """Return what each of a table's copies does to rows. It is `NO_RULES` for a plain one."""
+        routes = self.copies(name, parents).values()
+        return {rows for route in routes for rows in [rule.rows for rule in route.rules] or [NO_RULES]}
 
     def needs_whole_rows(self, name: Name, parents: tuple[Name, ...] = ()) -> bool:
         routes = self.copies(name, parents).values()

@@ -26,8 +26,8 @@ class Place(NamedTuple):
 class EscapeMemory(Struct, frozen=True):
     """Without it, every statement counts as new."""
 
-    guards: tuple[str, ...] = field(name="guards", default=())
-    """The pattern of each MAPEXCLUDE, and of each MAP with a filter or a COLMAP, at the last start."""
+    guards: tuple[tuple[str, int], ...] = field(name="guards", default=())
+    """The pattern and a checksum of each MAPEXCLUDE, and each MAP with row rules, at the last start."""
     away: dict[int, tuple[Position, Place]] = field(name="away", default_factory=dict)
     """The last place of each table that has left such a pattern for a name that no statement takes."""
 

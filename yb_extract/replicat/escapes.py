@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from operator import itemgetter
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.mapping.row_rules import NO_RULES, RowRules
+from yb_extract.mapping.row_rules import NO_RULES
 from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import Derivation
-from yb_extract.model.layout import Layout, display_name
-from yb_extract.model.names import Name, PatternSet, TablePattern
+from yb_extract.model.layout import display_name
+from yb_extract.model.names import PatternSet, TablePattern
 from yb_extract.model.row_batch import TrailItem
 from yb_extract.replicat.escape_memory import EscapeMemory, Place, read_memory, write_memory
 from yb_extract.replicat.group import ReplicatGroup
+from yb_extract.replicat.relatives import Relatives, escape
 from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
 
@@ -29,9 +31,13 @@ class Escapes:
         self._columns = defaultdict[int, set[str]](set)
         """The names that each table's columns have had."""
         self._renamed_columns = {was for each in stored for was, _ in each.renamed or each.last_renamed}
-        maps = (rule.source for rule in replicat.settings.maps if rule.rows)
-        self._guards = PatternSet([*replicat.settings.excluded_maps, *maps])
-        """The patterns of the statements that may keep something back."""
+        self._statements = [(pattern, 0) for pattern in replicat.settings.excluded_maps]
+        """The statements that may keep something back, each with a checksum of its rules."""
+        self._statements += (
+            (m.source, crc32(str(m.rows).encode())) for m in replicat.settings.maps if m.rows
+        )
+        self._guards = PatternSet(pattern for pattern, _ in self._statements)
+        self._relatives = Relatives(replicat)
         self._memory = self._saved = EscapeMemory()
 
     def start(self, position: Position | None) -> None:
@@ -40,15 +46,17 @@ class Escapes:
         self._saved = read_memory(replicat.folder.escapes)
         saved = self._saved if position else EscapeMemory()
         self._places = {id: away for id, away in saved.away.items() if position and away[0] <= position}
-        guards = self._guards.patterns
-        self._memory = EscapeMemory(tuple(sorted(map(str, guards))), dict(self._places))
+        guards = tuple(sorted((str(pattern), rules) for pattern, rules in self._statements))
+        self._memory = EscapeMemory(guards, dict(self._places))
         for event in replicat.events_until(position) if position else ():
             self._note(event)
             last[event.layout.qualified_name] = event
         for event in last.values():
-            self._refuse_partition(event)
-        if new := [pattern for pattern in guards if str(pattern) not in saved.guards]:
-            removed = map(TablePattern.parse, set(saved.guards).difference(self._memory.guards))
+            self._refuse_relative(event)
+        if new := [
+            pattern for pattern, rules in self._statements if (str(pattern), rules) not in saved.guards
+        ]:
+            removed = map(TablePattern.parse, dict(saved.guards).keys() - dict(guards).keys())
             self._check_new_statements(position, PatternSet(new), PatternSet(filter(None, removed)))
         self._save()
 
@@ -79,7 +87,9 @@ class Escapes:
 
     def _refuse_release(self, place: Place, idle: TablePattern) -> None:
         """Raise if a wildcard gets a table whose statement may have been given a name that is yet to come."""
-        if NO_RULES in self._row_rules(place) and not any(map(self.replicat.routes.is_chosen, place.lineage)):
+        if NO_RULES in self.replicat.routes.row_rules(*place) and not any(
+            map(self.replicat.routes.is_chosen, place.lineage)
+        ):
             shown = display_name(*place.name)
             raise YbxError(
                 Code.TARGET_TABLE_UNSUITABLE,
@@ -93,7 +103,7 @@ class Escapes:
         for event in items:
             if type(event) is not TableEvent or event.op == "truncate":
                 continue
-            self._refuse_partition(event)
+            self._refuse_relative(event)
             since, was = self._places.get(event.relation_id, (None, None))
             if since and event.position <= since:
                 continue
@@ -129,9 +139,10 @@ class Escapes:
             write_memory(self.replicat.folder.escapes, self._memory)
             self._saved = replace(self._memory, away=dict(self._memory.away))
 
-    def _refuse_partition(self, event: TableEvent) -> None:
-        problem = unmapped_partition(self.replicat, event.layout, event.partition_of)
-        if problem and event.state != TableState.NOT_CAPTURED:
+    def _refuse_relative(self, event: TableEvent) -> None:
+        if event.state == TableState.NOT_CAPTURED:
+            self._relatives.forget(event.layout.qualified_name)
+        elif problem := self._relatives.judge(event.layout, event.partition_of):
             raise problem
 
     def _refuse_move(self, relation_id: int, was: Place, now: Place) -> None:
@@ -139,55 +150,23 @@ class Escapes:
         routes, shown = self.replicat.routes, display_name(*now.name)
         for old, new in zip(was.parents, now.parents, strict=False):
             self._refuse_move(0, Place(old, ()), Place(new, ()))
-        if was == now or routes.is_chosen(now.name) or not (rules := self._row_rules(now)):
+        if was == now or routes.is_chosen(now.name) or not (rules := self.replicat.routes.row_rules(*now)):
             return
         if was.parents and any(routes.is_chosen(p) and not routes.excludes(p) for p in now.parents):
             return
         fix = f"add MAPEXCLUDE {shown}; or a MAP that names it in full, to deliver it"
         if routes.excludes(was.name):
-            raise _escape("renamed table", now.name, "MAPEXCLUDE", was.name, fix)
-        earlier, columns = self._row_rules(was), self._columns[relation_id] | self._renamed_columns
+            raise escape("renamed table", now.name, "MAPEXCLUDE", was.name, fix)
+        earlier, columns = (
+            self.replicat.routes.row_rules(*was),
+            self._columns[relation_id] | self._renamed_columns,
+        )
         if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
             owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
             others = "" if was.parents else f"; or {fix} otherwise"
             fix = f"give it a MAP with the same filters and COLMAP{others}"
-            raise _escape("table", now.name, "MAP", owner, fix)
-
-    def _row_rules(self, place: Place) -> set[RowRules]:
-        routes = self.replicat.routes.copies(*place).values()
-        return {rows for route in routes for rows in [rule.rows for rule in route.rules] or [NO_RULES]}
+            raise escape("table", now.name, "MAP", owner, fix)
 
 
 def _place_of(event: TableEvent) -> Place:
     return Place(event.layout.qualified_name, event.partition_of)
-
-
-def unmapped_partition(replicat: ReplicatGroup, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
-    """Return an error if a statement takes a table's parent and not the table.
-
-    The trail has a partition's or a child's rows under its own name, so that statement would miss them.
-    """
-    routes, name = replicat.routes, layout.qualified_name
-    what = "partition" if parents else "child"
-    for above in (*parents, *layout.inherits) if routes.rules(name) else ():
-        if routes.excludes(above) and not routes.tells_apart(name, above):
-            fix = "add a MAPEXCLUDE that matches it; or, to deliver it, a MAP for it and not for its parent"
-            return _escape(what, name, "MAPEXCLUDE", above, fix)
-    for above in parents if replicat.settings.is_kafka and not routes.is_chosen(name) else ():
-        is_derived = any(route.is_derived for route in routes.copies(above).values())
-        if is_derived and routes.rules(name) != routes.rules(above):
-            fix = "a topic takes one table: give the MAP a wildcard that matches the partitions too"
-            return _escape(what, name, "MAP", above, fix)
-    parent = next(filter(routes.route, parents), None)
-    if parent is None or routes.mentions(name):
-        return None
-    return YbxError(
-        Code.TARGET_TABLE_UNSUITABLE,
-        f"{display_name(*parent)} is mapped, but its rows come from its partition {display_name(*name)}",
-        f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
-    )
-
-
-def _escape(what: str, name: Name, keyword: str, other: Name, fix: str) -> YbxError:
-    message = f"the {what} {display_name(*name)} would escape the {keyword} of {display_name(*other)}"
-    return YbxError(Code.TARGET_TABLE_UNSUITABLE, message, fix)

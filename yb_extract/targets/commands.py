@@ -8,9 +8,9 @@ from yb_extract.mapping.derived_table import DerivedTable
 from yb_extract.mapping.keys import key_caveats
 from yb_extract.model.layout import display_name
 from yb_extract.replicat.derived_tables import at_trail_end
-from yb_extract.replicat.escapes import unmapped_partition
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.map_checks import judge
+from yb_extract.replicat.relatives import Relatives
 from yb_extract.rowstore.store import remove_store
 from yb_extract.targets.registry import kind_of
 from yb_extract.trail.reader_checkpoints import remove_reader_checkpoint
@@ -51,8 +51,9 @@ async def derived_tables(replicat: ReplicatGroup, tables: list[Table]) -> list[D
 
 
 def _judge_maps(replicat: ReplicatGroup, tables: list[Table]) -> Iterator[Finding]:
+    relatives = Relatives(replicat)
     for table in tables:
-        if problem := unmapped_partition(replicat, table.layout, table.partition_of):
+        if problem := relatives.judge(table.layout, table.partition_of):
             yield Finding("error", problem, stops=True)
         if route := replicat.routes.route(table.name):
             yield from (Finding("warning", caveat) for caveat in key_caveats(table.layout, route.key_columns))

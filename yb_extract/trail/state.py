@@ -157,6 +157,9 @@ class Fingerprint(Struct, frozen=True):
     """On PostgreSQL, the transactions that last wrote the catalog rows of its columns."""
     value_versions: str = field(name="value_versions", default="")
     """Like `column_versions`, but VACUUM FULL leaves it as it is. A change of type does not."""
+    schema_id: int = field(name="schema_id", default=0)
+    parent_ids: tuple[int, ...] = field(name="parent_ids", default=())
+    """The OIDs of its schema and of the tables that it is a partition of. They show those ones' renames."""
 
 
 class Table(Struct, frozen=True):

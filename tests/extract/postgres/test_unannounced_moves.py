@@ -1,9 +1,14 @@
 """Rows stay out after DDL that moves their table without a word in the stream."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
 import pytest
 
-from yb_extract.trail.location import TrailLocation
-from yb_extract.trail.recovery import find_end
+from tests.support.extract import Extract
+from tests.support.servers import quick_postgres
+from tests.support.sources import Source
+from tests.support.waiting import wait_for
 
 
 def sent(extract):
@@ -98,14 +103,62 @@ def test_a_running_extract_writes_no_row_after_a_move_into_a_restricted_name(
     assert not any(b"secret" in file.read_bytes() for file in pg_extract.files())
 
 
-def test_the_trail_remembers_which_schema_gave_up_a_reused_name(postgres, pg_extract):
+def test_a_schema_that_takes_a_given_up_name_keeps_its_backlog(postgres, pg_extract):
     postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE SCHEMA app")
     postgres.sql("CREATE TABLE app.o (id int PRIMARY KEY, card text)")
-    pg_extract.register("TABLE *.*;\nSCHEMAEXCLUDE vault").catch_up()
-    [(schema_id,)] = postgres.sql("SELECT 'app'::regnamespace::int")
-    postgres.sql(RENAME, "CREATE SCHEMA app")
+    pg_extract.register("INITIALLOAD\nTABLE *.*;\nSCHEMAEXCLUDE vault").catch_up()
+    postgres.sql(RENAME, "CREATE SCHEMA app; CREATE TABLE app.jobs (n int PRIMARY KEY, what text)")
     pg_extract.catch_up()
-    assert (schema_id, "app") in find_end(TrailLocation(pg_extract.trail)).state.choices.following.schemas
+    postgres.sql("INSERT INTO app.jobs VALUES (1, 'wanted')", "DROP SCHEMA app CASCADE")
+    pg_extract.catch_up()
+    assert "wanted" in sent(pg_extract)
+
+
+@pytest.mark.parametrize("line", ["TABLEEXCLUDE vault.*;", "TABLE vault.*, COLSEXCEPT (card);"])
+@pytest.mark.parametrize(
+    ("move", "table"),
+    [(RENAME, "vault.t"), ("CREATE SCHEMA vault; ALTER TABLE app.o SET SCHEMA vault", "o1")],
+)
+def test_the_backlog_of_a_table_that_is_dropped_after_such_a_move(postgres, pg_extract, line, move, table):
+    postgres.sql(
+        "CREATE SCHEMA app; CREATE TABLE k (id int PRIMARY KEY)",
+        "CREATE TABLE app.t (id int PRIMARY KEY, card text)",
+        "CREATE TABLE app.o (id int PRIMARY KEY, card text) PARTITION BY RANGE (id)",
+        "CREATE TABLE o1 PARTITION OF app.o DEFAULT",
+    )
+    pg_extract.register(f"TABLE *.*;\n{line}").catch_up()
+    postgres.sql(move, f"INSERT INTO {table} VALUES (1, 'secret')", f"DROP TABLE {table}")
+    pg_extract.catch_up()
+    assert "secret" not in sent(pg_extract)
+
+
+def test_a_rename_that_is_streamed_before_a_query_can_see_it(tmp_path):
+    with quick_postgres(synchronous_standby_names="absent", synchronous_commit="local") as server:
+        source = Source(server.url)
+        source.sql("CREATE SCHEMA app; CREATE TABLE app.o (id int PRIMARY KEY, card text)")
+        source.sql("CREATE TABLE marks (id int PRIMARY KEY)")
+        extract = Extract(tmp_path, source).register("HEARTBEATINTERVAL 1H\nTABLE *.*;\nSCHEMAEXCLUDE vault")
+        migration = f"SET synchronous_commit = on; {RENAME}; INSERT INTO vault.o VALUES (2, 'secret')"
+        try:
+            extract.start()
+            source.sql("INSERT INTO app.o VALUES (1, 'earlier')")
+            extract.wait_for_records(1, "insert")
+            with psycopg.connect(source.url, autocommit=True) as session, ThreadPoolExecutor() as pool:
+                pool.submit(session.execute, migration)
+                try:
+                    waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+                    wait_for(lambda: source.value(waiting), "the commit to wait")
+                    since = source.value("SELECT now()::text")
+                    asked = f"SELECT count(*) FROM pg_stat_activity WHERE query_start > '{since}'"
+                    extract.wait_until(lambda: source.value(f"{asked} AND application_name LIKE '%names%'"))
+                finally:
+                    session.cancel()
+            source.sql("INSERT INTO marks VALUES (1)")
+            extract.wait_for_records(1, "insert", table="marks")
+            assert "secret" not in sent(extract)
+        finally:
+            extract.kill()
+            source.close()
 
 
 @pytest.mark.parametrize(
@@ -126,6 +179,11 @@ def test_a_new_exclusion_reaches_the_backlog_under_a_former_name(
     ("tables", "is_green"),
     [
         ("o (id int PRIMARY KEY); CREATE TABLE late () INHERITS (o)", False),
+        (
+            "o (id int PRIMARY KEY); CREATE SCHEMA w CREATE TABLE m ();"
+            "CREATE TABLE late () INHERITS (w.m, o)",
+            False,
+        ),
         (
             "o (id int) PARTITION BY LIST (id); CREATE TABLE late PARTITION OF o DEFAULT;"
             "CREATE TABLE o1 PARTITION OF o (PRIMARY KEY (id)) FOR VALUES IN (1)",

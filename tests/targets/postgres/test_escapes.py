@@ -136,11 +136,13 @@ def test_after_a_stay_in_an_unmapped_schema_that_outlasts_a_trail_file(pg_replic
     [
         f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o DEFAULT",
         f"{TABLES}; CREATE TABLE o1 (PRIMARY KEY (id)) INHERITS (o)",
+        f"{TABLES}; CREATE TABLE o1 (LIKE o INCLUDING ALL); CREATE SCHEMA w;"
+        "CREATE TABLE w.mid (PRIMARY KEY (id)) INHERITS (o); ALTER TABLE o1 INHERIT w.mid",
     ],
 )
 def test_through_a_partition_or_a_child(pg_replicat, tables):
     pg_replicat.source.sql(tables, "INSERT INTO o1 VALUES (1, 'secret')")
-    pg_replicat.extract.register(LOADED)
+    pg_replicat.extract.register(f"{LOADED}\nTABLE *.*;")
     pg_replicat.configure(maps="MAPEXCLUDE public.o;" + REST)
     stops_until(pg_replicat, "o1", "MAPEXCLUDE public.o*;")
     pg_replicat.configure(maps="MAPEXCLUDE public.o;\nMAP public.o?, TARGET public.*;" + REST)
@@ -149,14 +151,15 @@ def test_through_a_partition_or_a_child(pg_replicat, tables):
     pg_replicat.assert_equal("o1")
 
 
-def test_a_map_that_is_given_a_columns_new_name_early_waits_for_the_rename(pg_replicat):
-    replicat, source = pg_replicat, pg_replicat.source
-    start(replicat, HIDING.format("o"), TABLES)
+@pytest.mark.parametrize("value", ["'x'", "@IF (id > 0, 'x', 'y')"])
+def test_a_map_that_is_given_a_columns_new_name_early_waits_for_the_rename(pg_replicat, value):
+    replicat, source, hiding = pg_replicat, pg_replicat.source, HIDING.format("o").replace("'x'", value)
+    start(replicat, hiding, TABLES)
     source.sql(ROW)
     replicat.extract.run("reload", "public.o")
     replicat.extract.catch_up()
     source.sql("ALTER TABLE o RENAME card TO pan")
-    replicat.configure(maps=HIDING.format("o").replace("card", "pan") + REST)
+    replicat.configure(maps=hiding.replace("card", "pan") + REST)
     for _ in range(2):
         assert "lets card through" in replicat.catch_up(expect=3).output
     assert "secret" not in everything(replicat)
@@ -164,3 +167,29 @@ def test_a_map_that_is_given_a_columns_new_name_early_waits_for_the_rename(pg_re
     replicat.sync()
     assert replicat.target.sql("SELECT id, pan FROM o") == [(1, "x")]
     assert "secret" not in everything(replicat)
+
+
+@pytest.mark.parametrize("statement", STATEMENTS[:2])
+def test_after_an_edit_that_keeps_the_pattern(pg_replicat, statement):
+    adding = "MAP public.z*, TARGET public.*, COLMAP (USEDEFAULTS, site = 'eu');"
+    start(pg_replicat, adding, "CREATE TABLE first (id int PRIMARY KEY)")
+    for change in (f"{TABLES}; {ROW}", RENAME):
+        pg_replicat.source.sql(change)
+        pg_replicat.extract.catch_up()
+    pg_replicat.configure(maps=statement.format("z*") + REST)
+    stops_until(pg_replicat, "o", statement.format("o") + statement.format("z*"))
+
+
+@pytest.mark.parametrize("statement", STATEMENTS[:2])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2",
+        "CREATE TABLE p2 (LIKE o INCLUDING ALL); INSERT INTO p2 VALUES (1, 'secret')",
+    ],
+)
+def test_through_a_table_that_was_or_is_to_be_a_partition(pg_replicat, statement, changes):
+    tables = f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o FOR VALUES IN (0)"
+    start(pg_replicat, statement.format("o*"), tables)
+    pg_replicat.source.sql(changes.format(ROW))
+    stops_until(pg_replicat, "p2", statement.format("o*") + statement.format("p?"))

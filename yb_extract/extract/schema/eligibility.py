@@ -99,7 +99,7 @@ class Eligibility:
         """Return why nothing is green without this table, if that is so. A wildcard alone is no reason."""
         if self.selection.names(table.lineage) or self.selection.choice(table.lineage):
             return IS_NAMED
-        if not self._state.tables.keys().isdisjoint(self.tracker.tree_of(table.relation_id)):
+        if not all(map(self._state.tables.keys().isdisjoint, self.tracker.trees_of(table.relation_id))):
             return "a query of its parent would lack its rows"
         return "it waits for a decision" if self.is_undecided(table) else ""
 

@@ -104,8 +104,7 @@ class RelationCache:
         has_new_parent = ahead and ahead.lineage[1:] != known.partition_of
         if ahead and has_new_parent and self._selection.excludes(ahead.lineage[1:]):
             return not self._selection.wants(ahead.lineage)
-        schema = self._tracker.renamed_schema(known.name[0], ahead.name[0] if ahead else None)
-        if schema and self._selection.excludes(moved := [(schema, known.name[1])]):
+        if self._selection.excludes(moved := self._tracker.unannounced_names(known, ahead)):
             return not self._selection.wants(ahead.lineage if ahead else moved)
         return self._tracker.bars(known.relation_id)
 
@@ -130,7 +129,8 @@ class RelationCache:
         if ahead:
             self._projections.foresee(source, layouts.catalog_layout(ahead), lineage)
         self._writer.store_aliases()
-        lists = self._projections.lists((*lineage, *(ahead.lineage if ahead else ())))
+        later = ahead.lineage if ahead else self._tracker.unannounced_names(known, None)
+        lists = self._projections.lists((*lineage, *later))
         if (lists or known.source) and not column_matching.is_numbered(source):
             self._muted.add(known.relation_id)
             self._states.mark_stale(known, layouts.AMBIGUOUS)

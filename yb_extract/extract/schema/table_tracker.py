@@ -6,7 +6,7 @@ remembers, by relation id, each table that an exclusion, a column list or a choi
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -34,8 +34,6 @@ class TableTracker:
         self._tables |= {table.relation_id: table for table in choices.following.tables}
         self._schemas = set(choices.following.schemas)
         self._former_schemas: dict[int, list[str]] = {}
-        self._earlier_schema_ids: dict[str, set[int]] = {}
-        """The schemas that have given up each name. The stream does not show that."""
         excluded = self._selection.excluded.patterns
         self._new_exclusions = PatternSet(p for p in excluded if str(p) not in choices.following.exclusions)
         exclusions.proven = set(choices.following.proven)
@@ -72,15 +70,20 @@ class TableTracker:
         """Return the table's name and its parents' names in the last listing, if that had the table."""
         return self._listing.lineages.get(table.relation_id) if self._listing else None
 
-    def renamed_schema(self, was: str, now: str | None) -> str | None:
-        """Return the new name of a table's schema, if that was renamed. `now` is None for a dropped table."""
-        listed = self._listing.schemas if self._listing else {}
-        ids = self._earlier_schema_ids.get(was, ())
-        if not ids or (now is None and was in listed):
-            return None
-        return next(
-            (name for name, id in listed.items() if id in ids and name != was and now in (None, name)), None
-        )
+    def unannounced_names(self, known: Table, ahead: CatalogTable | None) -> list[Name]:
+        """Return the names that renames of a table's schema and parents have brought it under.
+
+        The stream shows none of those renames. `ahead` is None for a dropped table.
+        """
+        if not (listing := self._listing):
+            return []
+        (was, table), schema_id = known.name, known.fingerprint.schema_id
+        schema = listing.schema_names.get(schema_id, was) if (schema_id, was) in self._schemas else was
+        names = [(schema, table)] if schema != was and (not ahead or ahead.name[0] == schema) else []
+        parent_ids = () if ahead else filter(listing.tables.__contains__, known.fingerprint.parent_ids)
+        return names + [
+            name for id in parent_ids for name in listing.lineage(id) if name not in known.lineage
+        ]
 
     def is_newly_excluded(self, table: Table) -> bool:
         """Whether a line that the last session lacked excludes the table, as the last listing has it."""
@@ -94,9 +97,8 @@ class TableTracker:
         """Whether the name is gone, or is now a partitioned table's, which has no rows of its own."""
         return self._listing is not None and self._listing.ids.get(name) not in self._listing.lineages
 
-    def tree_of(self, relation_id: int) -> Collection[int]:
-        """Return the tables that have a partition's or an inheritance child's topmost parent."""
-        return self._listing.trees.get(relation_id, ()) if self._listing else ()
+    def trees_of(self, relation_id: int) -> list[set[int]]:
+        return self._listing.trees(relation_id) if self._listing else []
 
     def is_dropped(self, table: Table) -> bool:
         """Whether the last listing had neither the table nor another with rows under its name."""
@@ -224,17 +226,14 @@ class TableTracker:
         """Note renamed schemas. Their new tables count under the old name until another schema takes it."""
         ids = set(listing.schemas.values()) if is_same_database else set()
         renamed = {(id, name) for id, name in self._schemas if id in ids and listing.schemas.get(name) != id}
-        used = (
-            {table.schema for table in listing.tables.values()} if self._selection.excluded.patterns else ()
-        )
+        used = {table.schema for table in listing.tables.values()} if self._exclusions.is_used else ()
         watched = {
             (id, name)
             for name, id in listing.schemas.items()
             if name in used or self._exclusions.patterns_for((name,))
         }
-        self._schemas, self._former_schemas, self._earlier_schema_ids = renamed | watched, {}, {}
+        self._schemas, self._former_schemas = renamed | watched, {}
         for schema_id, name in renamed:
-            self._earlier_schema_ids.setdefault(name, set()).add(schema_id)
             if name not in listing.schemas:
                 self._former_schemas.setdefault(schema_id, []).append(name)
 

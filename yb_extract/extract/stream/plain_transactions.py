@@ -37,6 +37,7 @@ def copy_plain_transactions(
     to_micros, to_confirm, stamp_bytes = dialect.commit_micros, dialect.lsn_to_confirm, fmt.TRANSACTION.size
     first_micros, end_micros = fmt.TIMES_MICROS.start, fmt.TIMES_MICROS.stop
     last, resume_lsn, whole_bytes = recorder.transaction, progress.resume_lsn, len(records)
+    note_xid = recorder.written_xids.append
     rows: list[bytes] = []
     left: list[bytes] = []
     for begin in messages:
@@ -71,6 +72,7 @@ def copy_plain_transactions(
             records += frame(stamp_bytes, fmt.COMMIT, lsn, micros, xid)
             whole_bytes = len(records)
             rows.clear()
+            note_xid(xid)
         else:
             del records[whole_bytes:]
         last, resume_lsn = (lsn, micros, xid), to_confirm(lsn, end_lsn)

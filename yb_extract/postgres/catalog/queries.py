@@ -28,17 +28,25 @@ PLAIN_TYPE = """(
     SELECT format_type(under.oid, modifier) || repeat('[]', arrays) FROM under ORDER BY depth DESC LIMIT 1)"""
 """The name of the attribute's type, with its length or precision, and with each domain resolved."""
 
-SCHEMAS_AND_PARENTS = """
-    WITH parents AS (
-        SELECT c.oid, c.relkind, json_build_array(nspname, relname) AS name
-        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE c.oid IN (SELECT inhparent FROM pg_inherits) AND relkind IN ('r', 'p'))
-    SELECT json_agg(json_build_array(id::bigint, name) ORDER BY id, name::text) FROM (
-        SELECT oid AS id, json_build_array(nspname) AS name FROM pg_namespace WHERE nspname !~ '^pg_'
-        UNION ALL SELECT oid, name FROM parents
-        UNION ALL SELECT inhrelid, name FROM pg_inherits JOIN parents ON oid = inhparent AND relkind = 'r'
-    ) AS names"""
-"""Pairs of an OID and a name: each schema's and parent's own, and for an inheritance child its parents'."""
+
+def schemas_and_parents(dialect: Dialect) -> str:
+    """Query each schema's and parent's OID and name, and each inheritance child's with its parents' names.
+
+    A third field has any transaction that is changing the name, or has tried to.
+    """
+    schema_writer, writer = (f"{t}.xmax::text::bigint" if dialect.has_transaction_ids else "0" for t in "nc")
+    return f"""
+        WITH parents AS (
+            SELECT c.oid, relkind, json_build_array(nspname, relname) AS name, {writer} AS writer
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE c.oid IN (SELECT inhparent FROM pg_inherits) AND relkind IN ('r', 'p'))
+        SELECT json_agg(json_build_array(id::bigint, name, writer) ORDER BY id, name::text) FROM (
+            SELECT n.oid AS id, json_build_array(nspname) AS name, {schema_writer} AS writer
+            FROM pg_namespace n WHERE nspname !~ '^pg_'
+            UNION ALL SELECT oid, name, writer FROM parents
+            UNION ALL SELECT inhrelid, name, 0
+            FROM pg_inherits JOIN parents ON oid = inhparent AND relkind = 'r'
+        ) AS names"""
 
 
 def unless_unchanged(document: str, digest: str) -> str:

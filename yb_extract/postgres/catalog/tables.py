@@ -179,22 +179,28 @@ class CatalogListing:
         return {id: tuple(_lineage(self.tables, id)) for id, t in self.tables.items() if not t.is_partitioned}
 
     @cached_property
+    def schema_names(self) -> dict[int, str]:
+        return {id: name for name, id in self.schemas.items()}
+
+    @cached_property
     def ids(self) -> dict[Name, int]:
         return {table.name: relation_id for relation_id, table in self.tables.items()}
 
     @cached_property
-    def trees(self) -> dict[int, set[int]]:
-        """For each partition and inheritance child: its topmost parent, and all the tables under that."""
-        by_root: dict[int, set[int]] = {}
-        trees = {}
+    def _under_roots(self) -> dict[int, set[int]]:
+        under: defaultdict[int, set[int]] = defaultdict(set)
         for relation_id in self.tables:
-            root = relation_id
-            while root in self.tables and (parents := self.tables[root].parent_ids):
-                root = parents[0]
-            if root != relation_id:
-                trees[relation_id] = by_root.setdefault(root, {root})
-                trees[relation_id].add(relation_id)
-        return trees
+            for root in self._roots(relation_id):
+                under[root] |= {root, relation_id}
+        return under
+
+    def _roots(self, relation_id: int) -> set[int]:
+        parents = self.tables[relation_id].parent_ids if relation_id in self.tables else ()
+        return {root for parent in parents for root in self._roots(parent) or [parent]}
+
+    def trees(self, relation_id: int) -> list[set[int]]:
+        """Return each topmost parent of a partition or an inheritance child, with all the tables under it."""
+        return [self._under_roots[root] for root in self._roots(relation_id)]
 
     def ids_under(self, names: Collection[Name]) -> list[int]:
         """Return the tables that have one of these names, or are partitions of one that has."""
@@ -354,6 +360,8 @@ def _tables(
                 type_facts={name: fact for c in sent for name, fact in type_facts[c.type_oid].items()},
                 witnesses=tuple(_witnesses(table, memberships)) if dialect.streams_truncate else (),
                 unique_indexes=table.unique_indexes,
+                schema_id=table.schema_id,
+                parent_ids=tuple(parent.relation_id for parent in family[1:]),
             ),
         )
 
