@@ -158,7 +158,7 @@ def test_a_load_gives_the_rows_and_columns_that_the_stream_would(postgres, pg_ex
         "CREATE PUBLICATION p FOR TABLE part (id, shown) WHERE (id % 2 = 0), ONLY made, folded",
     )
     pg_extract.register(
-        "PUBLICATION p\nINITIALLOAD\nLOADOPTIONS CHUNKKILOBYTES 2\nTABLE public.*;"
+        "PUBLICATION p\nINITIALLOAD\nLOADOPTIONS CHUNKKILOBYTES 2\nTABLE public.*;\nTABLEEXCLUDE public.heir"
     ).catch_up()
     postgres.sql("INSERT INTO part VALUES (11, 'a', 'b'), (12, 'a', 'b')", "INSERT INTO made (id) VALUES (3)")
     pg_extract.catch_up()
