@@ -9,7 +9,6 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.mapping.row_rules import NO_RULES
 from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import Derivation
 from yb_extract.model.layout import display_name
@@ -30,6 +29,8 @@ class Escapes:
         self._places: dict[int, tuple[Position, Place]] = {}
         self._columns = defaultdict[int, set[str]](set)
         """The names that each table's columns have had."""
+        self._keeping: set[int] = set()
+        """The tables whose deletes or truncates the Extract leaves out."""
         self._renamed_columns = {was for each in stored for was, _ in each.renamed or each.last_renamed}
         self._statements = [(pattern, 0) for pattern in replicat.settings.excluded_maps]
         """The statements that may keep something back, each with a checksum of its rules."""
@@ -64,12 +65,12 @@ class Escapes:
         """Refuse a table that would be delivered under a name from before these statements were written."""
         replicat, places = self.replicat, defaultdict[int, dict[Place, None]](dict)
         last = dict(self._places)
-        for relation_id, (_, place) in last.items() if replicat.settings.is_kafka else ():
-            if removed.matching(place.lineage):  # a stale topic still gets changes
+        for relation_id, (_, place) in last.items():
+            if removed.matching(place.lineage) and self._gets_changes_while_stale(relation_id, place):
                 places[relation_id][place] = None
         with suppress(YbxError):  # the delivery stops at the damage, and says why
             for event in replicat.events_after(after):
-                self._note_columns(event)
+                self._note_layout(event)
                 if event.state != TableState.NOT_CAPTURED and self._is_taken(place := _place_of(event)):
                     last[event.relation_id] = event.position, place
                     places[event.relation_id][place] = None
@@ -82,14 +83,18 @@ class Escapes:
                 is_swapped = in_use.get(earlier.name, relation_id) != relation_id
                 if not (is_swapped and replicat.routes.excludes(place.name)):  # the file wants that name
                     self._refuse_move(relation_id, place, earlier)
-            if idle and removed.matching(place.lineage):
+            if idle and removed.matching(place.lineage) and not new.matching(place.lineage):
                 self._refuse_release(place, idle)
+
+    def _gets_changes_while_stale(self, relation_id: int, place: Place) -> bool:
+        routes = self.replicat.routes.copies(*place).values()
+        keeps_rows = relation_id in self._keeping or any(r.selects_events or r.soft_delete for r in routes)
+        return keeps_rows or self.replicat.settings.is_kafka
 
     def _refuse_release(self, place: Place, idle: TablePattern) -> None:
         """Raise if a wildcard gets a table whose statement may have been given a name that is yet to come."""
-        if NO_RULES in self.replicat.routes.row_rules(*place) and not any(
-            map(self.replicat.routes.is_chosen, place.lineage)
-        ):
+        routes = self.replicat.routes
+        if routes.row_rules(*place) and not any(map(routes.is_chosen, place.lineage)):
             shown = display_name(*place.name)
             raise YbxError(
                 Code.TARGET_TABLE_UNSUITABLE,
@@ -125,9 +130,11 @@ class Escapes:
             away.pop(relation_id, None)
         elif is_captured and known and self._guards.matching(known[1].lineage):
             away[relation_id] = known
-        self._note_columns(event)
+        self._note_layout(event)
 
-    def _note_columns(self, event: TableEvent) -> None:
+    def _note_layout(self, event: TableEvent) -> None:
+        if event.layout.keeps_rows:
+            self._keeping.add(event.relation_id)
         if self.replicat.routes.has_derived:
             self._columns[event.relation_id].update(event.layout.column_names)
 

@@ -6,15 +6,25 @@ next catalog reading, and nothing of a parent that a table has left before that.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.mapping.row_rules import NO_RULES
+from yb_extract.mapping.row_rules import RowRules
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.replicat.group import ReplicatGroup
 
 _Shape = frozenset[tuple[str, str]]
 """A table's columns and their types, which a partition shares with its parent."""
+
+
+class _Guard(NamedTuple):
+    """A parent whose statements keep something back of its partitions in one schema."""
+
+    parent: Name
+    schema: str
+    rules: frozenset[RowRules]
+    """There are none under a MAPEXCLUDE."""
 
 
 class Relatives:
@@ -24,17 +34,18 @@ class Relatives:
         self._routes, self._is_kafka = replicat.routes, replicat.settings.is_kafka
         self._inherits: dict[Name, tuple[Name, ...]] = {}
         self._children = defaultdict[Name, set[Name]](set)
-        self._guarded: dict[_Shape, tuple[str, Name]] = {}
-        """The keyword and the parent of a statement that keeps back something of partitions of each shape."""
-        self._unguarded = defaultdict[_Shape, set[Name]](set)
-        """The tables that a wildcard delivers as they are, and that are no partitions."""
+        self._guards: dict[_Shape, list[_Guard]] = {}
+        self._by_wildcard: dict[_Shape, dict[Name, tuple[Name, ...]]] = {}
+        """The tables that only a wildcard delivers, each with its parents."""
         self._shapes: dict[Name, _Shape] = {}
 
     def forget(self, name: Name) -> None:
         for parent in self._inherits.pop(name, ()):
             self._children[parent].discard(name)
         if shape := self._shapes.pop(name, None):
-            self._unguarded[shape].discard(name)
+            del self._by_wildcard[shape][name]
+            if not self._by_wildcard[shape]:
+                del self._by_wildcard[shape]
 
     def judge(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
         """Note a table. Return an error if it, or one that it explains, must wait for a statement."""
@@ -89,23 +100,33 @@ class Relatives:
     def _lookalike(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
         routes, name = self._routes, layout.qualified_name
         shape = frozenset((column.name, column.type_name) for column in layout.columns)
-        is_whole = NO_RULES in routes.row_rules(name, parents)
-        for parent in () if is_whole else parents:
-            rules = routes.row_rules(parent)
-            if routes.excludes(parent) or (rules and all(r.may_withhold(layout.column_names) for r in rules)):
-                self._guarded[shape] = "MAP" if rules else "MAPEXCLUDE", parent
-        if is_whole and shape and not (parents or routes.is_chosen(name)):
-            self._shapes[name] = shape
-            self._unguarded[shape].add(name)
-        if not (guard := self._guarded.get(shape)):
+        guards, tables = self._guards.get(shape, []), self._by_wildcard.get(shape, {})
+        own, pairs = routes.row_rules(name, parents), []
+        for parent in parents:
+            rules = frozenset(routes.row_rules(parent))
+            withholds = rules and all(each.may_withhold(layout.column_names) for each in rules)
+            guard = _Guard(parent, name[0], rules)
+            if (withholds or routes.excludes(parent)) and own <= rules and guard not in guards:
+                self._guards[shape] = guards = [*guards, guard]
+                pairs += [(table, guard) for table in tables]
+        is_named = any(routes.is_chosen(each) for each in (name, *parents))
+        if own and shape and not is_named:
+            self._shapes[name], self._by_wildcard[shape], tables[name] = shape, tables, parents
+            pairs += [(name, guard) for guard in guards]
+        return next(filter(None, (self._escape(table, tables[table], guard) for table, guard in pairs)), None)
+
+    def _escape(self, name: Name, parents: tuple[Name, ...], guard: _Guard) -> YbxError | None:
+        """Judge a table with the columns of a guarded partition. Another schema's partition is unrelated."""
+        routes, keyword = self._routes, "MAP" if guard.rules else "MAPEXCLUDE"
+        if routes.row_rules(name, parents) <= guard.rules or (parents and name[0] != guard.schema):
             return None
-        for table in sorted(self._unguarded.get(shape, ())):
-            if not routes.tells_apart(table, guard[1]):
-                fix = (
-                    f"it may be or become a partition of that: give the {guard[0]} a wildcard that matches it"
-                )
-                return escape("table", table, *guard, f"{fix}; or add a MAP that names it, to deliver it")
-        return None
+        if any(routes.tells_apart(each, guard.parent) for each in (name, *parents)):
+            return None
+        fix = (
+            f"it has that one's columns, and may have been or become its partition: write such a {keyword} "
+            f"for it too; or, to deliver it, a MAP that names {display_name(*(name, *parents)[-1])}"
+        )
+        return escape("table", name, keyword, guard.parent, fix)
 
 
 def escape(what: str, name: Name, keyword: str, other: Name, fix: str) -> YbxError:

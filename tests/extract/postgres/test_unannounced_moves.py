@@ -82,6 +82,9 @@ def test_a_waiting_partition_that_has_gained_a_column_is_not_taken_for_a_new_tab
         "ALTER SCHEMA vault RENAME TO old; ALTER SCHEMA app RENAME TO vault",
         "ALTER TABLE app.o SET SCHEMA vault",
         "ALTER TABLE app.child INHERIT vault.parent",
+        "ALTER TABLE app.child INHERIT app.mid",
+        "ALTER TABLE vault.parent SET SCHEMA app; ALTER TABLE app.child INHERIT app.parent",
+        "ALTER TABLE vault.tree SET SCHEMA app; ALTER TABLE app.tree ATTACH PARTITION app.child DEFAULT",
     ],
 )
 def test_a_running_extract_writes_no_row_after_a_move_into_a_restricted_name(
@@ -90,12 +93,14 @@ def test_a_running_extract_writes_no_row_after_a_move_into_a_restricted_name(
     postgres.sql(
         "CREATE SCHEMA app; CREATE SCHEMA vault; CREATE TABLE marks (id int PRIMARY KEY)",
         "CREATE TABLE vault.parent (id int PRIMARY KEY, card text)",
+        "CREATE TABLE app.mid (PRIMARY KEY (id)) INHERITS (vault.parent)",
+        "CREATE TABLE vault.tree (id int PRIMARY KEY, card text) PARTITION BY RANGE (id)",
         "CREATE TABLE app.child (id int PRIMARY KEY, card text)",
         "CREATE TABLE app.o (id int PRIMARY KEY, card text) PARTITION BY RANGE (id)",
         "CREATE TABLE o1 PARTITION OF app.o DEFAULT",
     )
     pg_extract.register(f"HEARTBEATINTERVAL 1H\nTABLE *.*;\n{line}").start()
-    table = "app.child" if "INHERIT" in move else "o1"
+    table = "app.child" if "child" in move else "o1"
     postgres.sql(f"INSERT INTO {table} VALUES (1, 'earlier')")
     pg_extract.wait_for_records(1, "insert")
     postgres.sql(move, f"INSERT INTO {table} VALUES (2, 'secret')", "INSERT INTO marks VALUES (1)")
@@ -132,13 +137,16 @@ def test_the_backlog_of_a_table_that_is_dropped_after_such_a_move(postgres, pg_e
     assert "secret" not in sent(pg_extract)
 
 
-def test_a_rename_that_is_streamed_before_a_query_can_see_it(tmp_path):
+@pytest.mark.parametrize("rename", [RENAME, f"SAVEPOINT s; {RENAME}; RELEASE s"])
+def test_a_rename_that_is_streamed_before_a_query_can_see_it(tmp_path, rename):
     with quick_postgres(synchronous_standby_names="absent", synchronous_commit="local") as server:
         source = Source(server.url)
         source.sql("CREATE SCHEMA app; CREATE TABLE app.o (id int PRIMARY KEY, card text)")
         source.sql("CREATE TABLE marks (id int PRIMARY KEY)")
         extract = Extract(tmp_path, source).register("HEARTBEATINTERVAL 1H\nTABLE *.*;\nSCHEMAEXCLUDE vault")
-        migration = f"SET synchronous_commit = on; {RENAME}; INSERT INTO vault.o VALUES (2, 'secret')"
+        migration = (
+            f"SET synchronous_commit = on; BEGIN; {rename}; INSERT INTO vault.o VALUES (2, 'secret'); END"
+        )
         try:
             extract.start()
             source.sql("INSERT INTO app.o VALUES (1, 'earlier')")

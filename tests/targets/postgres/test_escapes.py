@@ -186,6 +186,8 @@ def test_after_an_edit_that_keeps_the_pattern(pg_replicat, statement):
     [
         "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2",
         "CREATE TABLE p2 (LIKE o INCLUDING ALL); INSERT INTO p2 VALUES (1, 'secret')",
+        "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2;"
+        "CREATE TABLE pa (LIKE o) PARTITION BY LIST (id); ALTER TABLE pa ATTACH PARTITION p2 DEFAULT",
     ],
 )
 def test_through_a_table_that_was_or_is_to_be_a_partition(pg_replicat, statement, changes):
@@ -193,3 +195,43 @@ def test_through_a_table_that_was_or_is_to_be_a_partition(pg_replicat, statement
     start(pg_replicat, statement.format("o*"), tables)
     pg_replicat.source.sql(changes.format(ROW))
     stops_until(pg_replicat, "p2", statement.format("o*") + statement.format("p?"))
+
+
+PARTITIONED = f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o FOR VALUES IN (0)"
+
+
+@pytest.mark.parametrize(
+    ("edit", "change"),
+    [
+        ("o*", f"CREATE TABLE p2 PARTITION OF o DEFAULT; {ROW}; ALTER TABLE o DETACH PARTITION p2"),
+        ("z*", "INSERT INTO o VALUES (0, 'secret')"),
+    ],
+)
+def test_through_a_wildcard_with_rules_of_its_own(pg_replicat, edit, change):
+    maps = "MAPEXCLUDE public.{};\nMAP public.*, TARGET public.*, COLMAP (USEDEFAULTS, site = 'eu');"
+    pg_replicat.source.sql(PARTITIONED)
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure(maps=maps.format("o*")).sync()
+    pg_replicat.source.sql(change)
+    assert "YBX-7003" in pg_replicat.configure(maps=maps.format(edit)).sync(expect=3).output
+    assert "secret" not in everything(pg_replicat)
+
+
+def test_another_schemas_partitions_are_not_taken_for_excluded_ones(pg_replicat):
+    pg_replicat.source.sql(PARTITIONED, f"CREATE SCHEMA w; SET search_path = w; {PARTITIONED}; RESET ALL")
+    pg_replicat.extract.register(f"{LOADED}\nTABLE w.*;")
+    pg_replicat.configure(maps=f"MAPEXCLUDE w.*;{REST}").sync()
+    pg_replicat.assert_equal("o")
+
+
+@pytest.mark.parametrize(
+    ("at_extract", "at_replicat"), [("", "IGNOREDELETES"), ("", "INSERTALLRECORDS"), ("IGNOREDELETES", "")]
+)
+def test_into_a_copy_that_keeps_rows_after_an_edit(pg_replicat, at_extract, at_replicat):
+    replicat, maps = pg_replicat, f"{at_replicat}\nMAPEXCLUDE public.{{}};{REST}"
+    replicat.source.sql(TABLES)
+    replicat.extract.register(f"{at_extract}\n{LOADED}")
+    replicat.configure(maps=maps.format("o")).sync()
+    replicat.source.sql(ROW, RENAME)
+    replicat.configure(maps=maps.format("z"))
+    stops_until(replicat, "o", f"{at_replicat}\nMAPEXCLUDE public.o;\nMAPEXCLUDE public.z;")

@@ -1,14 +1,15 @@
-"""Keeps rows out of the trail that were written after a rename which the stream does not announce.
+"""Keeps rows out of the trail that were written after DDL which the stream does not announce.
 
-A table comes under an exclusion or a column list when its schema or its parent is renamed, or when it begins
+A table may come under an exclusion or a column list when its schema or a parent is renamed, or when it begins
 to inherit. The next catalog reading would show that too late, since a row cannot be taken back from a reader.
 """
 
 import asyncio
 import time
-from collections import defaultdict, deque
+from collections import deque
 
 import msgspec
+from msgspec import Struct
 
 from yb_extract.daemon.supervisor import Restart
 from yb_extract.extract.recorder import Recorder
@@ -16,6 +17,7 @@ from yb_extract.extract.schema.exclusions import Exclusions
 from yb_extract.extract.stream.barrier import Heartbeat
 from yb_extract.model.layout import display_name
 from yb_extract.postgres.catalog import queries
+from yb_extract.postgres.chunks.transactions import precedes, take_snapshot
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.source_server import SourceServer
 
@@ -24,12 +26,16 @@ _LONGEST_REST_SECONDS = 0.1
 _VISIBILITY_WAIT_SECONDS = 10
 _VISIBILITY_POLL_SECONDS = 0.01
 
-_Names = dict[int, set[tuple[str, ...]]]
-"""The name of each schema and parent, and the names of each inheritance child's parents, by OID."""
+
+class _Reading(Struct, frozen=True, array_like=True):
+    """The answer to `queries.schemas_and_parents`."""
+
+    names: list[tuple[int, tuple[str, ...], int]]
+    inheritance: set[tuple[int, int]]
 
 
 class NameGuard:
-    """Reads those names before each write to the trail. A new session judges the rows that it refuses."""
+    """Looks for such DDL before each write to the trail. A new session judges the rows that it refuses."""
 
     def __init__(
         self, server: SourceServer, exclusions: Exclusions, heartbeat: Heartbeat, recorder: Recorder
@@ -40,8 +46,10 @@ class NameGuard:
         self._recorder = recorder
         self._connection: Connection | None = None
         self._digest = ""
-        self._names: _Names | None = None
+        self._last = _Reading([], set())
         self._writers: set[int] = set()
+        self._captured: set[int] = set()
+        """The tables at the last check. A later one has joined with its parents known."""
         self._after_beat = 0
         self._rests_until = 0.0
 
@@ -50,47 +58,49 @@ class NameGuard:
             self._connection.close()
 
     async def check(self) -> None:
-        """End the session if a rename has restricted a table. The first call precedes the catalog's reading.
+        """End the session if it has missed such DDL. The first call must precede the catalog's reading.
 
-        A backlog costs no query, since a reading covers all that precedes the heartbeat before it. With a
-        slow standby, a rename is streamed before a query can see it. The wait for that has an end, since the
-        Extract itself may be that standby.
+        A backlog costs no query, since a reading covers all that precedes the heartbeat before it.
         """
         if not self._exclusions.is_used:
             return
+        self._connection = connection = self._connection or await self._server.connect("names")
         xids, self._recorder.written_xids = self._recorder.written_xids, deque()
         if self._heartbeat.arrived_beat >= self._after_beat:
-            await self._read()
-        deadline = time.monotonic() + _VISIBILITY_WAIT_SECONDS
-        while self._writers and not self._writers.isdisjoint(xids) and time.monotonic() < deadline:
-            await asyncio.sleep(_VISIBILITY_POLL_SECONDS)
-            await self._read()
+            await self._read(connection)
+        # A savepoint writes under an id of its own, which is later than its transaction's.
+        if renaming := {xid for writer in self._writers for xid in xids if not precedes(writer, xid)}:
+            await _wait_until_visible(connection, renaming)
+            await self._read(connection)
+        self._captured = set(self._recorder.state.tables)
 
-    async def _read(self) -> None:
-        self._connection = self._connection or await self._server.connect("names")
+    async def _read(self, connection: Connection) -> None:
         await asyncio.sleep(self._rests_until - time.monotonic())
         started, self._after_beat = time.monotonic(), self._heartbeat.committed_beat
         query = queries.unless_unchanged(queries.schemas_and_parents(self._server.dialect), self._digest)
-        [(digest, document)] = await self._connection.query(query)
+        [(digest, document)] = await connection.query(query)
         now = time.monotonic()
         self._rests_until = now + min((now - started) * _REST_FACTOR, _LONGEST_REST_SECONDS)
         if digest and document:
-            rows = msgspec.json.decode(document, type=list[tuple[int, tuple[str, ...], int]])
-            names: _Names = defaultdict(set)
-            for id, name, _ in rows:
-                names[id].add(name)
-            if found := self._newly_restricted(names):
-                raise Restart(f"the parameter file restricts {display_name(*found)}, which has new tables")
-            self._digest, self._names, self._writers = digest, names, {xid for *_, xid in rows if xid}
+            reading = msgspec.json.decode(document, type=_Reading)
+            if change := self._change(reading):
+                raise Restart(f"{change}, which may change what is left out")
+            self._digest, self._last = digest, reading
+            self._writers = {xid for _, _, xid in reading.names if xid}
 
-    def _newly_restricted(self, names: _Names) -> tuple[str, ...] | None:
-        if self._names is None:
-            return None
-        for id in names.keys() & (self._names.keys() | self._recorder.state.tables.keys()):
-            before = self._names.get(id, set())
-            for name in names[id] - before:
-                if self._exclusions.patterns_for(name).difference(
-                    *map(self._exclusions.patterns_for, before)
-                ):
-                    return name
-        return None
+    def _change(self, reading: _Reading) -> str | None:
+        before, patterns_for = {id: name for id, name, _ in self._last.names}, self._exclusions.patterns_for
+        for id, name, _ in reading.names:
+            if (was := before.get(id, name)) != name and patterns_for(was) != patterns_for(name):
+                return f"{display_name(*was)} was renamed to {display_name(*name)}"
+        children = {child for child, _ in reading.inheritance - self._last.inheritance}
+        return "a table has begun to inherit" if children & (self._captured | before.keys()) else None
+
+
+async def _wait_until_visible(connection: Connection, xids: set[int]) -> None:
+    """Wait for streamed commits that wait for a standby. It gives up, as the Extract may be that one."""
+    deadline = time.monotonic() + _VISIBILITY_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        if all(map((await take_snapshot(connection)).sees, xids)):
+            return
+        await asyncio.sleep(_VISIBILITY_POLL_SECONDS)

@@ -30,23 +30,23 @@ PLAIN_TYPE = """(
 
 
 def schemas_and_parents(dialect: Dialect) -> str:
-    """Query each schema's and parent's OID and name, and each inheritance child's with its parents' names.
+    """Query the OID and name of each schema and parent, and each inheritance child's OID and its parent's.
 
-    A third field has any transaction that is changing the name, or has tried to.
+    A name comes with any transaction that is changing it, or has tried to.
     """
     schema_writer, writer = (f"{t}.xmax::text::bigint" if dialect.has_transaction_ids else "0" for t in "nc")
-    return f"""
-        WITH parents AS (
-            SELECT c.oid, relkind, json_build_array(nspname, relname) AS name, {writer} AS writer
-            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE c.oid IN (SELECT inhparent FROM pg_inherits) AND relkind IN ('r', 'p'))
-        SELECT json_agg(json_build_array(id::bigint, name, writer) ORDER BY id, name::text) FROM (
+    return f"""SELECT json_build_array(
+        (SELECT json_agg(json_build_array(id::bigint, name, writer) ORDER BY id) FROM (
             SELECT n.oid AS id, json_build_array(nspname) AS name, {schema_writer} AS writer
             FROM pg_namespace n WHERE nspname !~ '^pg_'
-            UNION ALL SELECT oid, name, writer FROM parents
-            UNION ALL SELECT inhrelid, name, 0
-            FROM pg_inherits JOIN parents ON oid = inhparent AND relkind = 'r'
-        ) AS names"""
+            UNION ALL SELECT c.oid, json_build_array(nspname, relname), {writer}
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relkind IN ('r', 'p') AND c.oid IN (
+                SELECT inhparent FROM pg_inherits UNION SELECT partrelid FROM pg_partitioned_table)
+        ) AS names),
+        ARRAY(SELECT json_build_array(inhrelid::bigint, inhparent::bigint)
+              FROM pg_inherits JOIN pg_class c ON c.oid = inhparent AND relkind = 'r'
+              ORDER BY inhrelid, inhparent))"""
 
 
 def unless_unchanged(document: str, digest: str) -> str:

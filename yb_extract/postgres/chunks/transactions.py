@@ -84,9 +84,13 @@ class MvccSnapshot:
         return max((self.next_xid, *self.running), key=lambda xid: (self.next_xid - xid) % _XID_RANGE)
 
     def sees(self, xid: int) -> bool:
-        """Return whether a committed transaction is visible. Transaction ids wrap around."""
-        is_earlier = 0 < (self.next_xid - xid) % _XID_RANGE < _XID_RANGE // 2
-        return is_earlier and xid not in self.running
+        """Return whether a committed transaction is visible."""
+        return precedes(xid, self.next_xid) and xid not in self.running
+
+
+def precedes(xid: int, other: int) -> bool:
+    """Return whether one transaction id is older than another. They wrap around."""
+    return 0 < (other - xid) % _XID_RANGE < _XID_RANGE // 2
 
 
 async def take_snapshot(connection: Connection) -> MvccSnapshot:
