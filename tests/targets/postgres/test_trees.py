@@ -139,7 +139,9 @@ def test_flat_tables_get_their_parent_unless_it_is_excluded(pg_replicat):
     replicat.extract.register(LOADED)
     leaves = source.sql("SELECT relname FROM pg_class WHERE relkind = 'r' AND relispartition")
     apart = "".join(f"MAP public.{name}, TARGET public.*;\n" for [name] in leaves)
-    replicat.configure("MAPEXCLUDE public.p\nMAPEXCLUDE public.mid", apart).sync()
+    replicat.configure(
+        "MAPEXCLUDE public.p\nMAPEXCLUDE public.mid", f"{apart}MAP public.*, TARGET public.*;"
+    ).sync()
     source.sql("ALTER TABLE p DROP old")
     replicat.sync()
     assert target.value("SELECT count(*) FROM pg_inherits") == 0
