@@ -95,6 +95,36 @@ def test_labels_and_types_are_renamed_and_replaced(pg_replicat, is_premade):
         assert target.value("INSERT INTO t (id) VALUES (7) RETURNING m::text") == "d"
 
 
+def test_a_premade_type_follows_its_earlier_changes_once_a_table_uses_it(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both(
+        "CREATE TYPE pair AS (x int, y int, z int); CREATE TABLE t (id int PRIMARY KEY)",
+        "CREATE DOMAIN score AS int NOT NULL CHECK (VALUE >= 0); CREATE DOMAIN code AS int",
+    )
+    target.sql(
+        "ALTER DOMAIN score ADD CONSTRAINT own CHECK (VALUE < 100)",
+        "CREATE TABLE own AS SELECT '(1,2,3)'::pair AS p",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    source.sql(
+        "ALTER TYPE pair DROP ATTRIBUTE y; ALTER TYPE pair RENAME ATTRIBUTE z TO w",
+        "ALTER DOMAIN score DROP CONSTRAINT score_check; ALTER DOMAIN score DROP NOT NULL",
+        "DROP DOMAIN code; CREATE DOMAIN code AS text",
+    )
+    replicat.sync()
+    checks = "SELECT string_agg(conname, ' ' ORDER BY conname) FROM pg_constraint WHERE conname ~ '^(own|sc)'"
+    assert target.value(checks) == "own score_check"
+
+    source.sql("ALTER TABLE t ADD p pair, ADD s score, ADD c code; INSERT INTO t VALUES (1, '(4,5)', -1, 'a')")
+    assert "public.own has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert target.value("SELECT p::text FROM own") == "(1,2,3)"
+    target.sql("DELETE FROM own")
+    replicat.catch_up()
+    replicat.assert_equal("t")
+    assert target.sql(f"SELECT (p).w, ({checks}) FROM t") == [(5, "own")]
+
+
 def test_members_that_changed_before_a_recover_are_renamed_and_added(pg_replicat):
     replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
     source.sql(

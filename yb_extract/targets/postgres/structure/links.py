@@ -40,7 +40,7 @@ class Link(Struct, frozen=True, omit_defaults=True):
 
 
 Links = dict[str, Link]
-"""The links by the id of the source's object. A retired one has a key of its own."""
+"""The links by the id of the source's object. A retired one, or an unused type's, has a key of its own."""
 
 
 class StructureProgress(Struct, frozen=True):

@@ -17,6 +17,7 @@ from yb_extract.model.structure import CONSTRAINTS, INDEXED, ROUTINES, TYPES, Ki
 from yb_extract.model.structure_text import differs, is_same_sql
 from yb_extract.targets.postgres.structure.links import Link, Links
 from yb_extract.targets.postgres.structure.members import with_former_members
+from yb_extract.targets.postgres.structure.unused_types import links_in_use, remembered
 from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure, is_row_rule, is_unique
 
 HOLDS_DATA = TYPES | TABLE_FRAME | {Kind.SEQUENCE, Kind.COLLATION, Kind.EXTENSION, Kind.SCHEMA}
@@ -64,7 +65,7 @@ class Matching:
         """The links whose object the source has dropped, and whose counterpart is not there either."""
         self._retired: Links = {}
         self._has_begun = bool(links)
-        for link in sorted(links.values(), key=lambda link: link.is_retired):
+        for link in sorted(links_in_use(links, wanted, actual), key=lambda link: link.is_retired):
             self._carry_over(link)
         for link in self._retired.values():
             self._pass_on(link)
@@ -77,6 +78,7 @@ class Matching:
             if subject.id not in self.found:
                 self._find_by_definition(subject)
         self.links |= {key: link for key, link in self._retired.items() if link.target}
+        self.links |= remembered(links, wanted, actual)
 
     def _locate(self, link: Link) -> SchemaObject | None:
         """Find a link's counterpart by its id, or else by its key if it was made again as it was."""
