@@ -39,7 +39,8 @@ class Database:
             self.url = self.double.url
         options = {"autocommit": True, "prepare_threshold": None}
         self.reader = stack.enter_context(psycopg.connect(upstream_url, **options))
-        self.reader.execute("SET jit = off; SET timezone = UTC")
+        # With a WHERE, PostgreSQL wrongly prunes the DEFAULT partition of some ranges that lie under a list.
+        self.reader.execute("SET jit = off; SET timezone = UTC; SET enable_partition_pruning = off")
         self._writer = stack.enter_context(psycopg.connect(self.url, **options))
         self.tables = cache(partial(tables, self.reader))
         """Return the tables as our own last statement left them."""
