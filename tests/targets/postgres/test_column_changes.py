@@ -306,3 +306,14 @@ def test_a_twin_stays_one_through_changes_of_type_and_key(pg_replicat):
         replicat.assert_equal("t", "child", "v")
         lines = [sorted(line.rstrip(",") for line in schema_dump(end)) for end in (source, replicat.target)]
         assert lines[0] == lines[1]
+
+
+def test_a_foreign_key_that_went_with_a_renamed_tables_old_key_does_not_come_back(pg_replicat):
+    table = "CREATE TABLE t (id int PRIMARY KEY, part int NOT NULL, up int REFERENCES t)"
+    begin(pg_replicat, table, lines="DDL INCLUDE ALL")
+    pg_replicat.source.sql(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey CASCADE, ADD PRIMARY KEY (id, part); ALTER TABLE t RENAME TO u",
+        "INSERT INTO u VALUES (1, 1)",
+    )
+    pg_replicat.sync()
+    assert constraints(pg_replicat.target, "u") == ["PRIMARY KEY (id, part)"]

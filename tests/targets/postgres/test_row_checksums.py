@@ -13,7 +13,7 @@ from tests.targets.postgres.test_merges import HUNDRED, count, reload, states, u
 from yb_extract.config.home import Home
 from yb_extract.postgres import sql
 from yb_extract.replicat.group import ReplicatGroup
-from yb_extract.targets.postgres.load.checksum_checks import around_label_rename
+from yb_extract.targets.postgres.load.checksum_checks import around_type_change
 from yb_extract.targets.postgres.target import DatabaseTarget
 
 # Replaces a row of each table in `swaps`, in the very transaction that ends the table's load or merge.
@@ -163,14 +163,12 @@ def rename_label(replicat, old, new, *, meanwhile=(), dies=False):
         await session.open()
         transaction = session._transaction
         try:
-            async with around_label_rename(transaction, "public.mood", old, new):
-                await transaction.commit()
+            async with around_type_change(transaction, "public.mood", (old, new)):
                 statement = f"ALTER TYPE mood RENAME VALUE {sql.literal(old)} TO {sql.literal(new)}"
                 replicat.on_both(statement)
                 replicat.target.sql("SELECT", *meanwhile)
                 if dies:
                     raise InterruptedError
-            await transaction.commit()
         except InterruptedError:
             pass
         finally:
@@ -201,3 +199,21 @@ def test_the_sums_outlive_a_renamed_label_wherever_the_enum_is(replicat_between,
     rename_label(replicat, odd, "blue", meanwhile=[f"UPDATE {kind}_theirs SET id = 9" for kind in values])
     rename_label(replicat, "sadder", "sad", dies=True)
     assert_a_truncate_empties_only(replicat, [f"{kind}_ours" for kind in values], tables)
+
+
+@pytest.mark.parametrize("target_release", [None, "2024.2"])
+def test_the_sums_outlive_a_composite_types_new_attribute(replicat_between, target_release):
+    replicat = replicat_between(None, target_release)
+    replicat.source.sql("CREATE TYPE pair AS (a int, b int)")
+    for table in ("ours", "theirs"):
+        replicat.source.sql(
+            KEYLESS.replace("text", "pair").format(table), f"INSERT INTO {table} VALUES (1, '(1,2)')"
+        )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    replicat.target.sql("UPDATE theirs SET v = '(3,4)'")
+    replicat.source.sql("ALTER TYPE pair ADD ATTRIBUTE c int; UPDATE ours SET id = 2")
+    replicat.sync(expect=3)
+    assert states(replicat) == {"ours": "live", "theirs": "stale"}
+    replicat.assert_equal("ours")
+    assert replicat.target.value("SELECT v::text FROM theirs") == "(3,4,)"

@@ -132,6 +132,8 @@ class TargetTransaction:
         """Has the target get these objects of `structures.newest`. The `StructureFollower` sets it."""
         self.provide_types: Callable[[Name, Iterable[str]], Awaitable[None]]
         """Does the same for columns' types, or raises `NeedsLaterStructure`."""
+        self.linked_source: Callable[[str], SchemaObject | None]
+        """Returns the source's object that the target's object of this id is linked to."""
 
     def _family(self, name: Name) -> Name:
         copy = self.copies.get(name)

@@ -98,7 +98,8 @@ class Obstacles:
         await self._require_restorable(items)
         stored = {item.key: item for item in copy.columns.set_aside}
         for item in items:
-            item.source = self.source.counterpart(item)
+            # The stream may have renamed the item's table ahead of the structure.
+            item.source = self.source.counterpart(item) or self._transaction.linked_source(item.id)
             await self._read_rest(item)
             if item.subject.kind in _QUERYING:
                 await self._read_used_tables(item)

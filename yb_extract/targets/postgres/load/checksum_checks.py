@@ -172,13 +172,14 @@ async def _can_compute(transaction: TargetTransaction, table: TargetTable, value
 
 
 @asynccontextmanager
-async def around_label_rename(
-    transaction: TargetTransaction, type_name: str, old: str, new: str
+async def around_type_change(
+    transaction: TargetTransaction, type_name: str, label: tuple[str, str] | None
 ) -> AsyncIterator[None]:
-    """Keep every table's sum valid while the block renames a label of an enum, which `type_name` is SQL for.
+    """Keep every table's sum valid while the block changes how a type prints. `type_name` is SQL for it.
 
-    Meanwhile the sums treat the two labels as one, so they hold whether or not the DDL has run, also after a
-    crash. The block must call `before_ddl`, must write no rows, and must let any error end the session.
+    Meanwhile the sums treat a `label`'s old and new name as one, or else leave out the type's columns. So
+    they hold whether or not the DDL has run, also after a crash. Call it outside any transaction. The block
+    must write no rows, and must let any error end the session.
     """
     records = transaction.applier.own_rows
     tables = {
@@ -190,18 +191,24 @@ async def around_label_rename(
     columns = f"""SELECT concat(attrelid, ' ', attnum), atttypid, atttypmod FROM pg_attribute
                   WHERE attrelid = ANY(ARRAY{[*tables]}::oid[]) AND attnum > 0 AND NOT attisdropped"""
     await transaction.applier.wait()
-    labelled: defaultdict[int, list[int]] = defaultdict(list)
+    affected: defaultdict[int, list[int]] = defaultdict(list)
     for [column] in await transaction.connection.query(
         f"""{with_type_parts(columns)}
             SELECT DISTINCT whole FROM parts WHERE type = to_regtype({sql.literal(type_name)}) ORDER BY 1"""
     ):
         oid, attnum = map(int, (column or "").split())
         if attnum in records[tables[oid][0].source].attnums:
-            labelled[oid].append(attnum)
-    forms = {oid: records[tables[oid][0].source] for oid in labelled}
+            affected[oid].append(attnum)
+    forms = {oid: records[tables[oid][0].source] for oid in affected}
     for oid, form in forms.items():
-        masked = replace(form, masked_attnums=tuple(labelled[oid]), masked_labels=(old, new))
-        await change_form(transaction, *tables[oid], masked)
+        if label:
+            interim = replace(form, masked_attnums=tuple(affected[oid]), masked_labels=label)
+        else:
+            others = tuple(attnum for attnum in form.attnums if attnum not in affected[oid])
+            interim = RowChecksum(attnums=others or (0,), by_server=True)
+        await change_form(transaction, *tables[oid], interim)
+    await transaction.commit()
     yield
     for oid, form in forms.items():
         await change_form(transaction, *tables[oid], replace(form, masked_attnums=(), masked_labels=()))
+    await transaction.commit()

@@ -67,6 +67,7 @@ class StructureFollower:
         self._retry_at: float | None = None
         transaction.applier.may_discard = self.may_discard
         transaction.provide, transaction.provide_types = self.provide, self.provide_types
+        transaction.linked_source = self._reconciler.linked_source
 
     @property
     def _wanted(self) -> WantedStructure:
@@ -246,7 +247,7 @@ class StructureFollower:
         transaction, server, lineage = self._transaction, self._transaction.server, self._wanted.lineage
         streamed, unready, keys = set[Name](), set[Name](), dict[Name, frozenset[str]]()
         copies = list(transaction.copies.values())
-        for copy in copies:
+        for copy in sorted(copies, key=lambda copy: -len(lineage(copy.target or ("", "")))):  # parents last
             is_captured = copy.state != TableState.NOT_CAPTURED
             if copy.target and (is_captured or copy.table_oid or (copy.cause and copy.cause.frees_name)):
                 route = self._replicat.routes.route(copy.source)

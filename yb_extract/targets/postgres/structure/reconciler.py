@@ -62,6 +62,12 @@ class Reconciler:
         self.links, self.progress = await self._store.read()
         self.present = {key for key, link in self.links.items() if link.target}
 
+    def linked_source(self, id: str) -> SchemaObject | None:
+        """Return the source's object that the target's object of this id stands for, whatever their names."""
+        generation = self._transaction.structures.newest.generation
+        links = (link for link in self.links.values() if link.generation == generation)
+        return next((link.source for link in links if link.target and link.target.id == id), None)
+
     async def write(self) -> None:
         """Add the changed links and the progress to the open transaction."""
         if statements := self._store.write(self.links, self.progress):
@@ -237,10 +243,19 @@ class Reconciler:
         return {step.key: step.key in built for step in ready}
 
     async def _attempt(self, step: Step) -> ServerError | None:
-        """Run a step, and return the error if the server refuses it."""
-        if step.label:
-            await self._rename_label(step, *step.label)
-            return None
+        """Run a step, and return the error if the server refuses it. Raise if it renames a label."""
+        found = step.replaces
+        if not (found and (step.label or (step.action == "alter" and found.kind is Kind.COMPOSITE))):
+            return await self._try(step)
+        name = sql.name(*found.qualified_name)
+        async with checksum_checks.around_type_change(self._transaction, name, step.label):
+            error = await self._try(step)
+            if error and step.label:
+                is_passing = error.retry is Retry.ALWAYS
+                raise error if is_passing else as_error(_refusal(step, error), Code.TARGET_TABLE_UNSUITABLE)
+        return error
+
+    async def _try(self, step: Step) -> ServerError | None:
         started = time.monotonic()
         try:
             await _run_statements(self._connection, step)
@@ -250,18 +265,6 @@ class Reconciler:
             self.overhead_seconds += time.monotonic() - started
             return error
         return None
-
-    async def _rename_label(self, step: Step, old: str, new: str) -> None:
-        transaction, name = self._transaction, sql.name(*step.subject.qualified_name)
-        async with checksum_checks.around_label_rename(transaction, name, old, new):
-            await transaction.commit()
-            try:
-                await _run_statements(self._connection, step)
-            except ServerError as error:
-                if error.retry is Retry.ALWAYS:
-                    raise
-                raise as_error(_refusal(step, error), Code.TARGET_TABLE_UNSUITABLE) from None
-        await transaction.commit()
 
 
 async def _run_statements(connection: Connection, step: Step) -> None:
