@@ -119,3 +119,31 @@ def test_a_later_rename_does_not_explain_a_refused_row(pg_replicat):
     pg_replicat.extract.run("reload", "public.u")
     pg_replicat.sync()
     pg_replicat.assert_equal("u")
+
+
+def test_a_rename_waits_for_a_name_that_the_map_frees_later_in_the_trail(pg_replicat):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    fill(replicat, "a", "b")
+    replicat.extract.register(LOADED)
+    replicat.configure(maps="MAP *.*, TARGET public.*;").sync()
+    before, tables = loads(replicat), [oid(target, "a"), oid(target, "b")]
+    source.sql(
+        "CREATE SCHEMA other; ALTER TABLE b RENAME TO c; ALTER TABLE a RENAME TO b;"
+        " ALTER TABLE b SET SCHEMA other",
+        "DELETE FROM other.b WHERE id = 1",
+        "DELETE FROM c WHERE id = 2",
+    )
+    replicat.sync()
+    assert ([oid(target, "b"), oid(target, "c")], loads(replicat)) == (tables, before)
+    assert [target.rows("b"), target.rows("c")] == [source.rows("b", "other"), source.rows("c")]
+
+
+def test_two_tables_that_a_rename_maps_to_one_name_are_not_right(pg_replicat):
+    fill(pg_replicat, "a", "b")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure(maps="MAP *.*, TARGET public.*;").sync()
+    pg_replicat.source.sql(
+        "CREATE SCHEMA other; ALTER TABLE a SET SCHEMA other; ALTER TABLE other.a RENAME TO b"
+    )
+    assert "public.b is another table" in pg_replicat.sync(expect=3).stderr
+    pg_replicat.assert_equal("b")

@@ -114,9 +114,12 @@ class TableRenames:
     async def finish(self) -> None:
         """Rename the tables of the copies that have moved. One that cannot be renamed is kept, as it is."""
         self._unfinished.sort(key=lambda copy: is_waiting(copy.target))
-        while self._unfinished:
-            copy = self._unfinished.pop(0)
+        due, self._unfinished = self._unfinished, []
+        for copy in due:
             route = self._routes.route(copy.source)
+            if route and self._awaits_name(copy, route.target):
+                self._unfinished.append(copy)
+                continue
             if copy.table_oid and copy.target and route and copy.target != route.target:
                 await self._transaction.before_ddl(copy)
                 await self._tables.evolution.indexes.rebuild_due(copy.target.__eq__)  # they name the table
@@ -126,6 +129,21 @@ class TableRenames:
                 self._tables.retarget(copy, route.target)
             copy.renamed_from = None
             self._tables.note(copy)
+
+    def _awaits_name(self, copy: TableCopy, target: Name) -> bool:
+        """Tell whether another copy has the name, and the trail may yet show that it has given that up.
+
+        The trail orders renames by the source's names, of which a MAP can make one. The catalog reading that
+        has the copy's new name settles it.
+        """
+        reached = self._transaction.structures.reached
+        if not (copy.table_oid and reached.generation) or copy.state == TableState.NOT_CAPTURED:
+            return False
+        return any(
+            not {copy.source, other.source} <= reached.tables.keys()
+            for other in self._tables.copies_at(target)
+            if other.table_oid and other.state != TableState.NOT_CAPTURED and not other.renamed_from
+        )
 
     async def _load_instead(self, copy: TableCopy, target: Name, refusal: str) -> None:
         """Leave the table to a departed copy of the old name, and make the copy wait for a load."""

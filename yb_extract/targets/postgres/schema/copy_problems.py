@@ -32,6 +32,8 @@ def problem(copy: TableCopy, table: TargetTable | None, routes: TableMap) -> str
         return f"{_IN_DOUBT}, since {copy.discards.doubt}; {fix}"
     if copy.unmerged:
         return copy.unmerged[0].problem
+    if copy.renamed_from:
+        return "its table is yet to get its new name, which another has; let the Extract read the catalog"
     if table is None:
         return ""
     if copy.misplaced and table.oid == copy.table_oid:
