@@ -299,6 +299,97 @@ def test_a_parent_that_went_while_there_was_no_slot_makes_way(pg_replicat):
     pg_replicat.assert_equal("p")
 
 
+def test_a_partition_takes_a_parents_name_while_there_is_no_slot(pg_replicat):
+    source, extract = pg_replicat.source, pg_replicat.extract
+    start_with(pg_replicat, *EVENTS, "INSERT INTO p VALUES (1), (21), (22)")
+    extract.run("unregister", "--yes")
+    source.sql("DROP TABLE m0, m1; ALTER TABLE mid RENAME TO middle; ALTER TABLE p1 RENAME TO mid")
+    extract.register()
+    pg_replicat.sync()
+    pg_replicat.assert_equal("p", "mid", "middle")
+
+
+def test_a_new_parent_joins_one_that_has_a_kept_column(pg_replicat):
+    start_with(pg_replicat, *PAIR, lines="")
+    pg_replicat.source.sql(
+        "ALTER TABLE p DROP b; CREATE TABLE sub PARTITION OF p FOR VALUES IN (3) PARTITION BY LIST (id)",
+        "CREATE TABLE p3 PARTITION OF sub DEFAULT; INSERT INTO p VALUES (3)",
+    )
+    pg_replicat.sync()
+    assert pg_replicat.is_equal("p")
+
+
+TWIN = "DDL INCLUDE ALL\nALLOW DROPTABLE, DROPCOLUMN"
+
+
+def test_a_twins_partition_takes_the_name_of_a_dropped_one(pg_replicat):
+    start_with(pg_replicat, *PAIR, lines=TWIN)
+    pg_replicat.source.sql("DROP TABLE p1; ALTER TABLE p2 RENAME TO p1")
+    pg_replicat.sync()
+    assert schema_dump(pg_replicat.target) == schema_dump(pg_replicat.source)
+
+
+FAMILY = (
+    "CREATE TABLE town (id int PRIMARY KEY, a bool, b text, c text)",
+    "INSERT INTO town VALUES (1, true, 'b', 'c')",
+)
+CHILD = "CREATE TABLE port (depth int, PRIMARY KEY (id)) INHERITS (town)"
+OWN_COLUMNS = (
+    "SELECT attname FROM pg_attribute WHERE attrelid = 'port'::regclass AND attnum > 0 AND attislocal"
+)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE town RENAME b TO x; ALTER TABLE town RENAME c TO b; ALTER TABLE town RENAME x TO c",
+        "ALTER TABLE town DROP b; ALTER TABLE town ADD b text DEFAULT 'new'",
+        "ALTER TABLE town DROP c",
+    ],
+)
+def test_a_new_child_shares_the_changes_that_its_held_parent_awaits(pg_replicat, change):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    start_with(replicat, *FAMILY)
+    target.sql("INSERT INTO town VALUES (9, false)")
+    source.sql(change, "ALTER TABLE town ALTER a TYPE date USING '2020-01-02'")
+    source.sql(CHILD, "INSERT INTO port (id, a, b) VALUES (2, '2021-03-04', 'port')")
+    assert "did not write" in replicat.sync(expect=3).stderr
+    assert target.value("DELETE FROM town WHERE id = 9 RETURNING a") is False
+    replicat.sync()
+    assert_same_trees(replicat)
+    assert target.sql(OWN_COLUMNS) == [("depth",)]
+
+
+def test_an_empty_child_is_created_under_a_parent_that_awaits_its_first_load(pg_replicat):
+    source = pg_replicat.source
+    source.sql(*FAMILY, CHILD)
+    pg_replicat.extract.register()
+    pg_replicat.configure(TWIN).sync(expect=3)
+    source.sql("ALTER TABLE town RENAME b TO d; ALTER TABLE town ALTER a TYPE text")
+    pg_replicat.sync()
+    assert_same_trees(pg_replicat)
+    assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]
+
+
+def test_a_twins_parent_has_another_key_than_its_child(pg_replicat):
+    start_with(pg_replicat, *FAMILY, CHILD.replace("port", "village"), lines=TWIN)
+    pg_replicat.source.sql(
+        "ALTER TABLE town ALTER b SET NOT NULL; CREATE UNIQUE INDEX by_b ON town (b, id)",
+        "ALTER TABLE town REPLICA IDENTITY USING INDEX by_b; ALTER TABLE town DROP CONSTRAINT town_pkey",
+    )
+    pg_replicat.sync()
+    assert schema_dump(pg_replicat.target) == schema_dump(pg_replicat.source)
+
+
+@pytest.mark.newer_target
+def test_partitions_replace_a_generated_column_only_once(pg_replicat):
+    start_with(pg_replicat, *PAIR, "ALTER TABLE p ADD g int GENERATED ALWAYS AS (id * 2) STORED", lines="")
+    pg_replicat.source.sql("ALTER TABLE p DROP g; ALTER TABLE p ADD g bigint", "UPDATE p SET g = id + 6")
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT g FROM p ORDER BY id") == [(7,), (8,)]
+    assert pg_replicat.columns("p").endswith("b boolean, g_old_4 integer, g bigint")
+
+
 GENERATED = "CREATE TABLE t (id int PRIMARY KEY, secret text, n int, g int GENERATED ALWAYS AS ({}) STORED)"
 
 

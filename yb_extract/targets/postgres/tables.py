@@ -246,9 +246,9 @@ class TargetTables:
                 self.note(other)
         self._transaction.changed.add(copy.source)
         for parent in filter(None, map(self.copies.get, () if copy.table_oid else copy.layout.inherits)):
-            is_wanted = parent.state != TableState.NOT_CAPTURED and not parent.may_lack_rows
-            if is_wanted and parent.target and not parent.table_oid and copy.source not in parent.parents:
-                await self.claim_table(parent, parent.target)
+            is_wanted = parent.state != TableState.NOT_CAPTURED and copy.source not in parent.parents
+            if is_wanted and parent.target and not parent.table_oid:
+                await self._claim_parent(parent, parent.target)
         self.unplaced.add(copy.source)
         is_new = not copy.table_oid
         if is_new:
@@ -263,6 +263,15 @@ class TargetTables:
                 self._transaction.changed.add(other.source)
         await self.former.succeed(copy, table)
         return table
+
+    async def _claim_parent(self, parent: TableCopy, target: Name) -> None:
+        """Give a parent its table ahead of its child's. A new one is bound, as the child's DDL changes it."""
+        if not await self.creation.find(target):
+            if parent.may_lack_rows and parent.is_written:
+                await self.require_filled(parent, target)
+            await self.evolution.follow(parent, await self.claim_table(parent, target), may_empty=False)
+        elif not parent.may_lack_rows:
+            await self.claim_table(parent, target)
 
     async def _follow_siblings(self, copy: TableCopy, target: Name) -> None:
         """Run the DDL that other partitions owe their shared table, since a new one finds columns by name."""

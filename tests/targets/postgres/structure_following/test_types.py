@@ -116,7 +116,9 @@ def test_a_premade_type_follows_its_earlier_changes_once_a_table_uses_it(pg_repl
     checks = "SELECT string_agg(conname, ' ' ORDER BY conname) FROM pg_constraint WHERE conname ~ '^(own|sc)'"
     assert target.value(checks) == "own score_check"
 
-    source.sql("ALTER TABLE t ADD p pair, ADD s score, ADD c code; INSERT INTO t VALUES (1, '(4,5)', -1, 'a')")
+    source.sql(
+        "ALTER TABLE t ADD p pair, ADD s score, ADD c code; INSERT INTO t VALUES (1, '(4,5)', -1, 'a')"
+    )
     assert "public.own has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
     assert target.value("SELECT p::text FROM own") == "(1,2,3)"
     target.sql("DELETE FROM own")

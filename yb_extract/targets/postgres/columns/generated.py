@@ -107,7 +107,7 @@ class GeneratedColumns:
     async def _retire(self, binding: GeneratedBinding) -> None:
         """Keep a column that the source has dropped like any other: nullable, and no longer written."""
         there, copy = self._column(binding.name), self._copy
-        if there and there.attnum not in {other.attnum for other in copy.bindings}:
+        if there and not self._is_written(there):
             alter = f"{self._table.alter(there)} ALTER {sql.name(there.name)}"
             if there.is_generated and self._transaction.dialect.major >= _DROPS_EXPRESSIONS_SINCE:
                 await self._run(f"{alter} DROP EXPRESSION")
@@ -115,6 +115,18 @@ class GeneratedColumns:
                 await self._run(f"{alter} DROP NOT NULL")
             copy.kept[there.attnum] = there.name
         self._unbind(binding)
+
+    def _is_written(self, column: TargetColumn) -> bool:
+        """Tell whether the copy writes a column, or a relative that has given the name to a new one does."""
+        table = self._table
+        is_shared = table.has_relatives and not column.is_generated
+        return column.attnum in {binding.attnum for binding in self._copy.bindings} or any(
+            binding.attnum == theirs.attnum and member.alter(theirs) == table.alter(column)
+            for other, member in (self._transaction.members(table) if is_shared else ())
+            for theirs in member.columns
+            if theirs.name == column.name
+            for binding in other.bindings
+        )
 
     async def _free(self, name: str) -> bool:
         """Rename aside a kept column that has this name. Return whether the name is free."""

@@ -16,12 +16,20 @@ from yb_extract.replicat.prefetch import PrefetchedBlock
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.connection import is_lasting_refusal, run_ddl
-from yb_extract.targets.postgres.schema import attempts, column_binding, ddl_plan, table_definition
+from yb_extract.targets.postgres.schema import (
+    attempts,
+    column_binding,
+    ddl_plan,
+    pending_columns,
+    table_definition,
+)
+from yb_extract.targets.postgres.schema.shared_columns import Member
 from yb_extract.targets.postgres.schema.table_definition import TableDefinition
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.file import newest_header
+from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +82,25 @@ class TableCreation:
             if own := records.get(copy.source):
                 new = dict(zip(old, (binding.attnum for binding in copy.bindings), strict=True))
                 records[copy.source] = replace(own, attnums=tuple(new.get(n, 0) for n in own.attnums))
+            parent = None if copy.bindings or copy.has_foreign_rows else self._changing_parent(copy)
+            if parent and parent[1].name in table.parents:
+                pending_columns.bind_like_parent(copy, table, *parent)
         return table
+
+    def _parent_copies(self, copy: TableCopy) -> list[Member]:
+        """Return those of the copies that a copy inherits from which are captured and have their tables."""
+        parents = filter(None, map(self._transaction.copies.get, copy.layout.inherits))
+        return [
+            (parent, table)
+            for parent in parents
+            if parent.target and parent.state != TableState.NOT_CAPTURED
+            if (table := self._tables.get(parent.target)) and table.oid == parent.table_oid
+        ]
+
+    def _changing_parent(self, copy: TableCopy) -> Member | None:
+        """Return the copy's parent that awaits DDL, if there is just one and the copy may share that DDL."""
+        changing = [parent for parent in self._parent_copies(copy) if pending_columns.awaits_ddl(*parent)]
+        return changing[0] if len(changing) == 1 and pending_columns.is_in_step(copy, *changing[0]) else None
 
     async def _create(self, copy: TableCopy, target: Name) -> TargetTable:
         """Create the table under its parents if they can take it now, or else alone, to be attached later."""
@@ -87,7 +113,8 @@ class TableCreation:
         await transaction.before_ddl(copy)
         for statement in await attempts.schema_creations(transaction, [target]):
             await run_ddl(self._connection, statement, display_name(*target))
-        placed = self._placed(table, definition, await self._ready_parents([table]))
+        ready = await self._ready_parents([table])
+        placed = self._under_parent_copies(table, definition) or self._placed(table, definition, ready)
         plain = ddl_plan.create_table(target, copy.layout)
         for statement in dict.fromkeys([placed, definition.standalone(target), plain]):
             if statement == plain:
@@ -143,10 +170,19 @@ class TableCreation:
         changing = {
             self._tables[copy.target].root
             for copy in (transaction.copies.values() if found else ())
-            if copy.owes_ddl and copy.target in self._tables
-            if any(binding.name != binding.applied_name for binding in copy.bindings)
+            if copy.target in self._tables and pending_columns.awaits_ddl(copy, self._tables[copy.target])
         }
         return {name: parent for name, parent in found.items() if parent.root not in changing}
+
+    def _under_parent_copies(self, table: UpcomingTable, definition: TableDefinition) -> str:
+        """Build the CREATE TABLE of a child that shares its parent's pending DDL, or return ""."""
+        copy, parents = table.copy, self._parent_copies(table.copy)
+        changing = self._changing_parent(copy) if len(parents) == len(copy.layout.inherits) else None
+        if not (changing and pending_columns.can_create(definition, copy, *changing)):
+            return ""
+        return definition.standalone(
+            table.target, [one for _, one in parents], changing[0].layout.column_names
+        )
 
     def _placed(
         self, table: UpcomingTable, definition: TableDefinition, found: dict[Name, TargetTable]

@@ -92,7 +92,9 @@ class ParentDdl:
         if not route or route.target != record.mapped_to or self._tables.owner_of(table):
             return False
         if record.generation != structure.generation:  # its id may mean another table now
-            record.id = ""
+            record.id, namesake = "", structure.tables.get(record.source)
+            if record.generation and table.is_partitioned and namesake and not namesake.definition:
+                record.is_dropped = True  # its name has gone to a table that takes rows
         if record.id and record.id not in structure.objects and record.id not in structure.unrecorded:
             record.id, record.is_dropped, record.owes_drop = "", True, "DROPTABLE" in self._allowed
         return bool(record.id) or record.is_dropped or record.source not in structure.tables

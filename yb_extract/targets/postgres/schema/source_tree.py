@@ -31,6 +31,9 @@ class SourceTree:
     def links_of_parent(self, id: str) -> list[Links]:
         return [_links(structure, id) for structure in self._current()] if id in self.reached.objects else []
 
+    def column_names(self, id: str) -> list[str]:
+        return [column.name for column in self.reached.parts(self.reached.objects[id], Kind.COLUMN)]
+
     def _current(self) -> list[Structure]:
         structures = (s for s in (self.reached, *self.later) if s.is_current or s is self.recent)
         return [s for s in structures if s.generation == self.reached.generation]

@@ -1,5 +1,6 @@
 """Builds the CREATE TABLE for a copy or for a parent, from a layout and from the source's structure."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from yb_extract.model.layout import Layout
@@ -29,9 +30,14 @@ class TableDefinition:
     is_like_parent: bool = True
     """Whether PARTITION OF would give it the source's order of columns, and the same defaults."""
 
-    def standalone(self, target: Name, parents: tuple[TargetTable, ...] = ()) -> str:
-        """Build the statement for a table that is no partition. It inherits from `parents`."""
-        given = self.inherited & {column.name for parent in parents for column in parent.columns}
+    def standalone(
+        self, target: Name, parents: Sequence[TargetTable] = (), coming: Iterable[str] = ()
+    ) -> str:
+        """Build the statement for a table that is no partition.
+
+        It inherits from `parents`, whose pending DDL brings the columns named in `coming`.
+        """
+        given = self.inherited & {*coming, *(column.name for parent in parents for column in parent.columns)}
         parts = [f"{sql.name(name)} {text}" for name, text in self.columns.items() if name not in given]
         parts += [f"PRIMARY KEY ({self.key})"] * bool(self.key)
         inherits = f" INHERITS ({', '.join(parent.sql_name for parent in parents)})" * bool(parents)

@@ -208,7 +208,7 @@ class Trees:
             )
             for id, bound in links[0].items() if links and links.count(links[0]) == len(links) else ():
                 if table and id in records and records[id].target not in table.parents:
-                    in_use = [name for name, *_ in (*record.columns.values(), *records[id].columns.values())]
+                    in_use = self._source.column_names(record.id)
                     refusal = await self._attach(table.name, records[id].target, bound, in_use)
                     self._ddl.note_refusal(record.source, refusal)
 

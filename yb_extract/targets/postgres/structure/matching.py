@@ -268,7 +268,8 @@ class Matching:
         if lost := self.lost_needs(old):
             is_key = is_unique(there) and not any(id.startswith("pg_type:") for id in lost)
             stays = Kind.TABLE, Kind.COLUMN, Kind.NOT_NULL, Kind.GENERATED, Kind.SEQUENCE
-            if not (is_key or there.kind in stays):
+            is_in_place = there.kind is Kind.ATTACHMENT and is_same_rule(subject, there)
+            if not (is_key or is_in_place or there.kind in stays):
                 return False
         if subject.kind is Kind.ENUM:
             labels = [member.name for member in old.source.members]

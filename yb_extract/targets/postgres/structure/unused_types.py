@@ -39,7 +39,9 @@ def remembered(links: Links, wanted: WantedStructure, actual: Structure) -> Link
     structure = wanted.structure
     types = {structure.key(subject): subject for subject in structure if subject.kind in _KINDS}
     unused = {key for key in actual.by_key if key not in types or types[key].id not in wanted.watched}
-    kept = {key: one for key, one in links.items() if key.startswith(_PREFIX) and one.key[_TYPE_KEY] in unused}
+    kept = {
+        key: one for key, one in links.items() if key.startswith(_PREFIX) and one.key[_TYPE_KEY] in unused
+    }
     for key in (unused & types.keys()) - {link.key for link in kept.values()}:
         for subject in (types[key], *structure.parts(types[key], Kind.DOMAIN_CHECK)):
             link, name = links.get(subject.id), structure.key(subject)
