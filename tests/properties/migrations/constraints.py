@@ -107,7 +107,9 @@ def add_dependent(draw):
         return None
     column, number = draw.pick(draw.free_columns(table)) or "part", draw.number()
     view, query = draw.name("hidden" if is_excluded(table.name) else "v"), f"SELECT id, {column} FROM {table}"
-    function = f"CREATE FUNCTION f{number}() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW;\nEND'"
+    body = "'BEGIN RETURN NEW;\nEND'"
+    # A function keeps its schema under any MAP, so a premade one must have that too.
+    function = f"CREATE FUNCTION public.f{number}() RETURNS trigger LANGUAGE plpgsql AS {body}"
     choices = [
         [f"CREATE VIEW {view} AS {query}"],
         [f"CREATE VIEW {view} AS {query}", f"CREATE VIEW v{number} AS SELECT id FROM {view}"],
