@@ -371,6 +371,18 @@ def test_an_empty_child_is_created_under_a_parent_that_awaits_its_first_load(pg_
     assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]
 
 
+@pytest.mark.newer_target
+def test_a_new_child_gets_a_generated_column_from_its_parent(pg_replicat):
+    start_with(pg_replicat, *FAMILY)
+    add = "ALTER TABLE town ADD g int GENERATED ALWAYS AS (id * {}) STORED".format
+    pg_replicat.source.sql(CHILD, add(2), "INSERT INTO port (id) VALUES (2)")
+    pg_replicat.sync()
+    assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]
+    pg_replicat.source.sql(f"ALTER TABLE town DROP g; {add(3)}")
+    pg_replicat.sync()
+    assert_same_trees(pg_replicat)
+
+
 def test_a_twins_parent_has_another_key_than_its_child(pg_replicat):
     start_with(pg_replicat, *FAMILY, CHILD.replace("port", "village"), lines=TWIN)
     pg_replicat.source.sql(

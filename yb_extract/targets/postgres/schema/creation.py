@@ -180,9 +180,8 @@ class TableCreation:
         changing = self._changing_parent(copy) if len(parents) == len(copy.layout.inherits) else None
         if not (changing and pending_columns.can_create(definition, copy, *changing)):
             return ""
-        return definition.standalone(
-            table.target, [one for _, one in parents], changing[0].layout.column_names
-        )
+        coming = *changing[0].layout.column_names, *copy.layout.generated
+        return definition.standalone(table.target, [one for _, one in parents], coming)
 
     def _placed(
         self, table: UpcomingTable, definition: TableDefinition, found: dict[Name, TargetTable]
@@ -191,7 +190,10 @@ class TableCreation:
         layout, wanted = table.copy.layout, self._parent_targets(table.copy)
         parents = tuple(found[name] for name in wanted if name in found)
         if not table.copy.partition_of:
-            return definition.standalone(table.target, parents if len(parents) == len(wanted) else ())
+            parents = parents if len(parents) == len(wanted) else ()
+            # A parent's copy adds its generated columns once the structure shows them.
+            are_copies = parents and len(self._parent_copies(table.copy)) == len(parents)
+            return definition.standalone(table.target, parents, layout.generated if are_copies else ())
         for parent in parents:
             has_columns = {column.name for column in parent.columns}.issuperset(layout.column_names)
             if parent.is_partitioned and has_columns and layout.partition_bound and definition.is_like_parent:
