@@ -9,6 +9,8 @@ from tests.support.extract import Extract
 from tests.support.servers import quick_postgres
 from tests.support.sources import Source
 from tests.support.waiting import wait_for
+from yb_extract.trail.location import TrailLocation
+from yb_extract.trail.recovery import find_end
 
 
 def sent(extract):
@@ -205,3 +207,18 @@ def test_a_parent_that_is_captured_in_part_is_not_green(postgres, pg_extract, ta
     result = pg_extract.register("TABLE public.*;").catch_up(expect=0 if is_green else 3)
     assert "public.late" in result.output
     pg_extract.configure("TABLE public.*;\nTABLEEXCLUDE public.late;").catch_up()
+
+
+def test_a_new_parent_that_takes_a_captured_tables_name_is_judged_as_a_copy(postgres, pg_extract):
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, card text DEFAULT 'secret')")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
+    postgres.sql("CREATE TABLE t (LIKE o INCLUDING ALL)")
+    pg_extract.catch_up()
+    postgres.sql(
+        "ALTER TABLE t RENAME TO t_old",
+        "CREATE TABLE t (LIKE o INCLUDING DEFAULTS, PRIMARY KEY (id)) PARTITION BY RANGE (id)",
+    )
+    pg_extract.catch_up()
+    structure = find_end(TrailLocation(pg_extract.trail)).state.structure
+    assert ("public", "t") in structure.tables
+    assert not any("secret" in subject.definition for subject in structure)

@@ -43,6 +43,7 @@ class TableTracker:
         self._settled = set(lineages)
         """The tables that are not new to the capture."""
         self._captured_names = {name for lineage in lineages.values() for name in lineage}
+        self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
         self._may_have_forgotten = state.may_have_forgotten
         self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)
@@ -210,7 +211,8 @@ class TableTracker:
             self._settled = set()
         for relation_id, table in listing.tables.items():
             goes_by_name = table.is_partitioned or self._database != listing.database
-            if self._is_first_time or (goes_by_name and table.name in self._captured_names):
+            names = self._first_parents if table.is_partitioned else self._captured_names
+            if self._is_first_time or (goes_by_name and table.name in names):
                 self._settled.add(relation_id)
 
     def _follow_choices(self, listing: CatalogListing, remembered: dict[int, TrackedTable]) -> None:

@@ -50,7 +50,7 @@ def problem(copy: TableCopy, table: TargetTable | None, routes: TableMap) -> str
         )
     if parent := _missing_parent(copy, table, routes):
         shown = display_name(*parent)
-        fix = f"if that lasts, see the Replicat's log, or write MAPEXCLUDE {shown}"
+        fix = f"if that lasts, see the Replicat's log, or write MAPEXCLUDE {shown} and a MAP for this table"
         return f"a query of {shown} does not find its rows yet; {fix}"
     names = {column.name for column in table.columns}
     for name, column in bound_columns(copy, table).items():

@@ -253,7 +253,8 @@ class Trees:
         )
         if problem and problem != copy.misplaced:
             log.warning("%s: %s", copy.layout.name, problem)
-        fix = f"; remove that obstacle and start again, or write MAPEXCLUDE {display_name(*source)}"
+        apart = f"write MAPEXCLUDE {display_name(*source)} and a MAP for the partitions alone"
+        fix = f"; remove that obstacle and start again, or {apart}"
         self._note_problem(copy, problem and problem + fix, has_moved=bool(parent))
 
     def _may_join(self, copy: TableCopy, source: Name, bound: str) -> bool:
