@@ -107,7 +107,10 @@ class TableStates:
         earlier = self.named(lineage[0]) or self.recorder.state.departed.get(layout.name) or table
         layout = replace(layout, number=max(layout.number, earlier.layout.number) + 1)
         source = table.source and replace(table.source, schema=schema, table=name)
-        return replace(table, layout=layout, source=source, partition_of=lineage[1:])
+        fingerprint = (
+            table.fingerprint if schema == table.name[0] else replace(table.fingerprint, schema_id=0)
+        )
+        return replace(table, layout=layout, source=source, partition_of=lineage[1:], fingerprint=fingerprint)
 
     def _begin_name(self, table: Table, old: Table) -> None:
         """Write the records of a table's new name. The note at the end restores its state after the gap."""

@@ -222,3 +222,32 @@ def test_a_new_parent_that_takes_a_captured_tables_name_is_judged_as_a_copy(post
     structure = find_end(TrailLocation(pg_extract.trail)).state.structure
     assert ("public", "t") in structure.tables
     assert not any("secret" in subject.definition for subject in structure)
+
+
+@pytest.mark.parametrize("line", ["SCHEMAEXCLUDE vault", "TABLE vault.*, MASK (card = NULL);"])
+@pytest.mark.parametrize(
+    ("schema", "then"), [("old", "SELECT"), ("old", "DROP TABLE vault.o"), ("new", "SELECT")]
+)
+def test_a_table_that_moves_to_a_schema_which_is_then_renamed(postgres, pg_extract, line, schema, then):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE o (id int PRIMARY KEY, card text)")
+    postgres.sql("CREATE SCHEMA old")
+    pg_extract.register(f"TABLE *.*;\n{line}").catch_up()
+    postgres.sql(
+        f"CREATE SCHEMA new; ALTER TABLE o SET SCHEMA {schema}; INSERT INTO {schema}.o VALUES (1, 'earlier')",
+        f"ALTER SCHEMA {schema} RENAME TO vault; INSERT INTO vault.o VALUES (2, 'secret')",
+        then,
+    )
+    pg_extract.catch_up()
+    assert "secret" not in sent(pg_extract)
+
+
+def test_a_first_exclusion_reaches_a_dropped_table_of_a_renamed_schema(postgres, pg_extract):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY); CREATE SCHEMA app")
+    postgres.sql("CREATE TABLE app.o (id int PRIMARY KEY, card text)")
+    pg_extract.register("TABLE *.*;").catch_up()
+    postgres.sql(
+        "INSERT INTO app.o VALUES (1, 'earlier')", RENAME, "INSERT INTO vault.o VALUES (2, 'secret')"
+    )
+    postgres.sql("DROP TABLE vault.o")
+    pg_extract.configure("TABLE *.*;\nSCHEMAEXCLUDE vault").catch_up()
+    assert "secret" not in sent(pg_extract)

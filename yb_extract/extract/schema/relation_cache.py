@@ -21,6 +21,7 @@ from yb_extract.extract.table_states import TableStates
 from yb_extract.mapping.masks import RowMasks
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
+from yb_extract.model.names import Name
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.replication.pgoutput import KINDS, Relation
 from yb_extract.trail.state import Fingerprint, Table, TableUpdate
@@ -76,7 +77,7 @@ class RelationCache:
         is_renamed = known and known.name != lineage[0]
         if known and is_renamed and not self._renames.can_follow(known, lineage):
             self._writer.leave_renamed(known, lineage)
-        elif known and self._has_joined_the_excluded(known, ahead):
+        elif known and self._has_joined_the_excluded(known, lineage[0], ahead):
             self._writer.leave(known, *NOT_SELECTED)
         elif known and is_renamed:
             self._take_streamed_name(known.relation_id, (lineage[0], *known.partition_of))
@@ -99,12 +100,12 @@ class RelationCache:
             self._renames.give_name(relation_id, lineage, self._tracker.listed_lineage)
         )
 
-    def _has_joined_the_excluded(self, known: Table, ahead: CatalogTable | None) -> bool:
+    def _has_joined_the_excluded(self, known: Table, name: Name, ahead: CatalogTable | None) -> bool:
         """Whether the table is now excluded, by its parent or schema. The stream does not show since when."""
         has_new_parent = ahead and ahead.lineage[1:] != known.partition_of
         if ahead and has_new_parent and self._selection.excludes(ahead.lineage[1:]):
             return not self._selection.wants(ahead.lineage)
-        if self._selection.excludes(moved := self._tracker.unannounced_names(known, ahead)):
+        if self._selection.excludes(moved := self._tracker.unannounced_names(known, name, ahead)):
             return not self._selection.wants(ahead.lineage if ahead else moved)
         return self._tracker.bars(known.relation_id)
 
@@ -129,7 +130,7 @@ class RelationCache:
         if ahead:
             self._projections.foresee(source, layouts.catalog_layout(ahead), lineage)
         self._writer.store_aliases()
-        later = ahead.lineage if ahead else self._tracker.unannounced_names(known, None)
+        later = ahead.lineage if ahead else self._tracker.unannounced_names(known, lineage[0], None)
         lists = self._projections.lists((*lineage, *later))
         if (lists or known.source) and not column_matching.is_numbered(source):
             self._muted.add(known.relation_id)

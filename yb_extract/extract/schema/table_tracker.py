@@ -71,20 +71,22 @@ class TableTracker:
         """Return the table's name and its parents' names in the last listing, if that had the table."""
         return self._listing.lineages.get(table.relation_id) if self._listing else None
 
-    def unannounced_names(self, known: Table, ahead: CatalogTable | None) -> list[Name]:
-        """Return the names that renames of a table's schema and parents have brought it under.
+    def unannounced_names(self, known: Table, streamed: Name, ahead: CatalogTable | None) -> list[Name]:
+        """Return the names that renames of a table's schema and parents may have brought it under.
 
         The stream shows none of those renames. `ahead` is None for a dropped table.
         """
         if not (listing := self._listing):
             return []
-        (was, table), schema_id = known.name, known.fingerprint.schema_id
-        schema = listing.schema_names.get(schema_id, was) if (schema_id, was) in self._schemas else was
-        names = [(schema, table)] if schema != was and (not ahead or ahead.name[0] == schema) else []
+        was, schema_id = streamed[0], known.fingerprint.schema_id
+        if schema_id and was == known.name[0]:
+            schemas = [listing.schema_names.get(schema_id, was)]
+        else:  # the stream has moved it, perhaps to a schema that no listing has had under that name
+            schemas = [listing.schema_names.get(id, was) for id, name in self._schemas if name == was]
+            schemas += [ahead.name[0]] if ahead and was not in listing.schemas else []
+        names = [(s, streamed[1]) for s in schemas if s != was and (not ahead or ahead.name[0] == s)]
         parent_ids = () if ahead else filter(listing.tables.__contains__, known.fingerprint.parent_ids)
-        return names + [
-            name for id in parent_ids for name in listing.lineage(id) if name not in known.lineage
-        ]
+        return names + [n for id in parent_ids for n in listing.lineage(id) if n not in known.lineage]
 
     def is_newly_excluded(self, table: Table) -> bool:
         """Whether a line that the last session lacked excludes the table, as the last listing has it."""
@@ -228,12 +230,7 @@ class TableTracker:
         """Note renamed schemas. Their new tables count under the old name until another schema takes it."""
         ids = set(listing.schemas.values()) if is_same_database else set()
         renamed = {(id, name) for id, name in self._schemas if id in ids and listing.schemas.get(name) != id}
-        used = {table.schema for table in listing.tables.values()} if self._exclusions.is_used else ()
-        watched = {
-            (id, name)
-            for name, id in listing.schemas.items()
-            if name in used or self._exclusions.patterns_for((name,))
-        }
+        watched = {(id, name) for name, id in listing.schemas.items() if self._exclusions.is_used}
         self._schemas, self._former_schemas = renamed | watched, {}
         for schema_id, name in renamed:
             if name not in listing.schemas:
