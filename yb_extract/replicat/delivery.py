@@ -250,6 +250,8 @@ class Delivery:
             await self.target.idle()
             return
         self._has_new_items = True
+        if escapes := self.target.memory.escapes:
+            escapes.check_structure(block.structure)
         if self._whole_rows:
             async for items in self._whole_rows.complete(block.items):
                 await self._deliver_items(items)

@@ -14,8 +14,10 @@ from yb_extract.model.derived import Derivation
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import PatternSet, TablePattern
 from yb_extract.model.row_batch import TrailItem
+from yb_extract.model.structure import Kind, Structure
 from yb_extract.replicat.escape_memory import EscapeMemory, Place, read_memory, write_memory
 from yb_extract.replicat.group import ReplicatGroup
+from yb_extract.replicat.later_structure import structure_at
 from yb_extract.replicat.relatives import Relatives, escape
 from yb_extract.trail import Position, TableEvent
 from yb_extract.trail.state import TableState
@@ -38,6 +40,7 @@ class Escapes:
             (m.source, crc32(str(m.rows).encode())) for m in replicat.settings.maps if m.rows
         )
         self._guards = PatternSet(pattern for pattern, _ in self._statements)
+        self._structure = Structure()
         self._relatives = Relatives(replicat)
         self._memory = self._saved = EscapeMemory()
 
@@ -54,6 +57,11 @@ class Escapes:
             last[event.layout.qualified_name] = event
         for event in last.values():
             self._refuse_relative(event)
+        if position and self._statements:
+            structure = Structure()
+            with suppress(YbxError):  # the delivery stops at the damage, and says why
+                structure = structure_at(replicat.trail, position)
+            self.check_structure(structure)
         if new := [
             pattern for pattern, rules in self._statements if (str(pattern), rules) not in saved.guards
         ]:
@@ -118,6 +126,22 @@ class Escapes:
                 self._refuse_move(event.relation_id, was, _place_of(event))
             self._note(event)
         self._save()
+
+    def check_structure(self, structure: Structure) -> None:
+        """Check the partitioned tables. They have no events, and may have no partition that has."""
+        if structure is self._structure or not self._statements:
+            return
+        is_same_source = structure.generation == self._structure.generation
+        for name, table in structure.tables.items():
+            if not table.definition:
+                continue
+            columns = self._columns[table.relation_id]
+            columns.update(names := [column.name for column in structure.parts(table, Kind.COLUMN)])
+            if was := is_same_source and self._structure.objects.get(table.id):
+                self._refuse_move(table.relation_id, Place(was.qualified_name, ()), Place(name, ()))
+            if problem := self._relatives.judge_parent(name, names):
+                raise problem
+        self._structure = structure
 
     def _note(self, event: TableEvent) -> None:
         """Note a table's place, unless no statement takes it there: it may come back from that."""

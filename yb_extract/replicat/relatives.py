@@ -5,7 +5,7 @@ next catalog reading, and nothing of a parent that a table has left before that.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
@@ -14,8 +14,8 @@ from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.replicat.group import ReplicatGroup
 
-_Shape = frozenset[tuple[str, str]]
-"""A table's columns and their types, which a partition shares with its parent."""
+_Shape = frozenset[str]
+"""A table's column names, which a partition shares with its parent."""
 
 
 class _Guard(NamedTuple):
@@ -97,30 +97,36 @@ class Relatives:
             f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
         )
 
+    def judge_parent(self, name: Name, columns: Collection[str]) -> YbxError | None:
+        """Note a partitioned table, which may have no partition. Return an error if another must wait."""
+        return self._guard(frozenset(columns), name, name[0])
+
+    def _guard(self, shape: _Shape, parent: Name, schema: str) -> YbxError | None:
+        guard = _Guard(parent, schema, frozenset(self._routes.row_rules(parent)))
+        withholds = guard.rules and all(each.may_withhold(shape) for each in guard.rules)
+        if not (withholds or self._routes.excludes(parent)) or guard in self._guards.get(shape, ()):
+            return None
+        self._guards.setdefault(shape, []).append(guard)
+        tables = self._by_wildcard.get(shape, {}).items()
+        return next(filter(None, (self._escape(name, parents, guard) for name, parents in tables)), None)
+
     def _lookalike(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
         routes, name = self._routes, layout.qualified_name
-        shape = frozenset((column.name, column.type_name) for column in layout.columns)
-        guards, tables = self._guards.get(shape, []), self._by_wildcard.get(shape, {})
-        own, pairs = routes.row_rules(name, parents), []
-        for parent in parents:
-            rules = frozenset(routes.row_rules(parent))
-            withholds = rules and all(each.may_withhold(layout.column_names) for each in rules)
-            guard = _Guard(parent, name[0], rules)
-            if (withholds or routes.excludes(parent)) and own <= rules and guard not in guards:
-                self._guards[shape] = guards = [*guards, guard]
-                pairs += [(table, guard) for table in tables]
-        is_named = any(routes.is_chosen(each) for each in (name, *parents))
-        if own and shape and not is_named:
-            self._shapes[name], self._by_wildcard[shape], tables[name] = shape, tables, parents
-            pairs += [(name, guard) for guard in guards]
-        return next(filter(None, (self._escape(table, tables[table], guard) for table, guard in pairs)), None)
+        shape = frozenset((*layout.column_names, *layout.generated))
+        found = [self._guard(shape, parent, name[0]) for parent in parents]
+        if shape and routes.copies(name, parents) and not any(map(routes.is_chosen, (name, *parents))):
+            self._shapes[name], self._by_wildcard.setdefault(shape, {})[name] = shape, parents
+            found += (self._escape(name, parents, guard) for guard in self._guards.get(shape, ()))
+        return next(filter(None, found), None)
 
     def _escape(self, name: Name, parents: tuple[Name, ...], guard: _Guard) -> YbxError | None:
         """Judge a table with the columns of a guarded partition. Another schema's partition is unrelated."""
         routes, keyword = self._routes, "MAP" if guard.rules else "MAPEXCLUDE"
         if routes.row_rules(name, parents) <= guard.rules or (parents and name[0] != guard.schema):
             return None
-        if any(routes.tells_apart(each, guard.parent) for each in (name, *parents)):
+        if guard.parent in parents or any(
+            routes.tells_apart(each, guard.parent) for each in (name, *parents)
+        ):
             return None
         fix = (
             f"it has that one's columns, and may have been or become its partition: write such a {keyword} "

@@ -283,6 +283,8 @@ class TrackedTable(Struct, frozen=True, omit_defaults=True):
     """The filtered table whose columns it had when it was new."""
     is_partial_copy: bool = field(name="is_partial_copy", default=False)
     """It had only some columns of a table in `copy_of`, so it may well be unrelated."""
+    suspect_columns: tuple[str, ...] = field(name="suspect_columns", default=())
+    """Any of these may be a withheld column of a table that this one has replaced, under a new name."""
 
 
 class TableTracking(Struct, frozen=True):

@@ -251,3 +251,19 @@ def test_a_first_exclusion_reaches_a_dropped_table_of_a_renamed_schema(postgres,
     postgres.sql("DROP TABLE vault.o")
     pg_extract.configure("TABLE *.*;\nSCHEMAEXCLUDE vault").catch_up()
     assert "secret" not in sent(pg_extract)
+
+
+@pytest.mark.parametrize("name", ["o", "n"])
+def test_a_replacement_with_a_withheld_column_under_a_new_name_waits(postgres, pg_extract, name):
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, card text)")
+    lines = "INITIALLOAD\nTABLE public.*;\nTABLE public.{}, COLSEXCEPT ({});"
+    pg_extract.register(lines.format("o", "card")).catch_up()
+    postgres.sql(
+        "INSERT INTO o VALUES (1, 2, 'secret'); ALTER TABLE o RENAME card TO pan",
+        "ALTER TABLE o RENAME TO was",
+        f"CREATE TABLE {name} (LIKE was INCLUDING ALL); INSERT INTO {name} TABLE was; DROP TABLE was",
+    )
+    assert f"public.{name} cannot be captured" in pg_extract.catch_up(expect=(0, 3)).output
+    pg_extract.configure(lines.format(name, "pan")).catch_up()
+    assert pg_extract.copies()["public", name].rows() == [{"id": "1", "total": "2"}]
+    assert "secret" not in sent(pg_extract)

@@ -235,3 +235,24 @@ def test_into_a_copy_that_keeps_rows_after_an_edit(pg_replicat, at_extract, at_r
     replicat.source.sql(ROW, RENAME)
     replicat.configure(maps=maps.format("z"))
     stops_until(replicat, "o", f"{at_replicat}\nMAPEXCLUDE public.o;\nMAPEXCLUDE public.z;")
+
+
+@pytest.mark.parametrize("statement", STATEMENTS[:2])
+@pytest.mark.parametrize(
+    ("table", "first", "then"),
+    [
+        ("z", RENAME, "CREATE TABLE z1 PARTITION OF z DEFAULT; INSERT INTO z VALUES (1, 'secret')"),
+        ("z1", "SELECT", f"CREATE TABLE z1 PARTITION OF o DEFAULT; {ROW}; ALTER TABLE o DETACH PARTITION z1"),
+    ],
+)
+def test_from_a_parent_that_has_no_partition(pg_replicat, statement, table, first, then):
+    start(pg_replicat, statement.format("o*"), f"{TABLES} PARTITION BY LIST (id)")
+    pg_replicat.source.sql(first)
+    pg_replicat.extract.catch_up()
+    pg_replicat.source.sql(then)
+    stops_until(pg_replicat, table, statement.format("o*") + statement.format("z*"))
+
+
+def test_check_says_that_a_derived_child_does_not_inherit(pg_replicat):
+    start(pg_replicat, "IGNOREDELETES", TABLES, "CREATE TABLE c (PRIMARY KEY (id)) INHERITS (o)")
+    assert "public.c is a derived copy, so it does not inherit" in pg_replicat.run("check").output

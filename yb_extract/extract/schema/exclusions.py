@@ -121,6 +121,11 @@ class Exclusions:
         if table.is_partial_copy and lists and lists.borrowed:  # too uncertain to apply the borrowed list
             reason = f"it may hold values that the column list of {lists.borrowed[0].pattern} leaves out"
             yield Obstacle(reason, f"exclude it, or {name_it}, with a list of its own if it needs one")
+        suspects = [] if is_added else [name for name in table.suspect_columns if name in table.columns]
+        if suspects and not (lists and lists.hidden(suspects)):
+            shown = " or ".join(map(display_name, suspects))
+            reason = f"it has replaced a table with a withheld column, which {shown} may be"
+            yield Obstacle(reason, f"put that into a column list for it, or {self.release(table.name)}")
         for pattern in () if is_named else self._near_misses(table):
             fix = f"correct that line, or {name_it}"
             if not is_added and pattern in self._excluded.patterns:

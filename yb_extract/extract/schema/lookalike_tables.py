@@ -127,6 +127,15 @@ class Originals:
         return None
 
 
+def perhaps_renamed(table: TrackedTable, dropped: TrackedTable) -> list[str]:
+    """Return a table's new columns, if it has all of a dropped one's except some that were withheld."""
+    columns, theirs = shape(table.columns), shape(dropped.columns)
+    captured = theirs - shape(dropped.withheld)
+    if captured <= columns and theirs - columns and not all(map(_BOOKKEEPING.fullmatch, captured)):
+        return [name for name in table.columns if name and name.casefold() not in theirs]
+    return []
+
+
 @lru_cache(1 << 14)
 def _distinctive(columns: Shape) -> Shape:
     return frozenset(name for name in columns if not _EVERYDAY.fullmatch(name))

@@ -6,12 +6,18 @@ remembers, by relation id, each table that an exclusion, a column list or a choi
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from yb_extract.extract.schema.exclusions import Exclusions
-from yb_extract.extract.schema.lookalike_tables import CapturedShapes, Originals, Shape, shape
+from yb_extract.extract.schema.lookalike_tables import (
+    CapturedShapes,
+    Originals,
+    Shape,
+    perhaps_renamed,
+    shape,
+)
 from yb_extract.extract.schema.projection import Obstacle
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name, PatternSet
@@ -280,7 +286,8 @@ class TableTracker:
         renames = {old: new for old, new in pairs if old and new and old != new}
         if renames:
             self._projections.follow_columns(lineage, renames, table.withheld)
-        return replace(table, withheld=tuple(renames.get(name, name) for name in table.withheld))
+        withheld, suspects = (tuple(map(renames.get, x, x)) for x in (table.withheld, table.suspect_columns))
+        return replace(table, withheld=withheld, suspect_columns=suspects)
 
     def _apply_by_name(self) -> None:
         """Pass what is tracked by relation id to `Selection` and `Projections`, which work by name."""
@@ -314,7 +321,7 @@ class TableTracker:
         listing: CatalogListing,
         unseen: set[int],
         before: dict[int, TrackedTable],
-        gone: Iterable[TrackedTable],
+        gone: Collection[TrackedTable],
     ) -> bool:
         """Mark new tables that may be copies of one with excluded data. Returns whether it found any.
 
@@ -351,6 +358,9 @@ class TableTracker:
             if like and not self._exclusions.filtering(table.was):
                 self._tables[table.relation_id] = table = replace(table, like_filtered=(like,))
                 has_found = True
+            if suspects := {name for old in gone if old.withheld for name in perhaps_renamed(table, old)}:
+                self._tables[table.relation_id] = table = replace(table, suspect_columns=(*sorted(suspects),))
+                has_found = True
             if found := originals.of(table, is_from_query=listed.may_be_from_query):
                 names = (name for o in found for name in (*o.was, *o.child_of, *o.copy_of))
                 is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
@@ -380,7 +390,8 @@ class TableTracker:
         Earlier names are kept even if no line of the parameter file matches them, since a line may be
         misspelt.
         """
-        if table.withheld or table.copy_of or table.like_filtered or table.name in self._chosen:
+        is_suspect = table.copy_of or table.like_filtered or table.suspect_columns
+        if table.withheld or is_suspect or table.name in self._chosen:
             return True
         if (lists := self._projections.lists(listing.lineage(table.relation_id))) and lists.row_filter:
             return True
