@@ -135,11 +135,12 @@ class Escapes:
         for name, table in structure.tables.items():
             if not table.definition:
                 continue
-            columns = self._columns[table.relation_id]
-            columns.update(names := [column.name for column in structure.parts(table, Kind.COLUMN)])
+            plain = (c for c in structure.parts(table, Kind.COLUMN) if not structure.parts(c, Kind.GENERATED))
+            types = {column.name: column.definition for column in plain}
+            self._columns[table.relation_id].update(types)
             if was := is_same_source and self._structure.objects.get(table.id):
                 self._refuse_move(table.relation_id, Place(was.qualified_name, ()), Place(name, ()))
-            if problem := self._relatives.judge_parent(name, names):
+            if problem := self._relatives.judge_parent(name, types.items()):
                 raise problem
         self._structure = structure
 

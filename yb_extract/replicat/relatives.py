@@ -5,7 +5,7 @@ next catalog reading, and nothing of a parent that a table has left before that.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
@@ -14,8 +14,8 @@ from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.replicat.group import ReplicatGroup
 
-_Shape = frozenset[str]
-"""A table's column names, which a partition shares with its parent."""
+_Shape = frozenset[tuple[str, str]]
+"""A table's plain columns and their types, which a partition shares with its parent."""
 
 
 class _Guard(NamedTuple):
@@ -97,13 +97,13 @@ class Relatives:
             f"add a MAP or a MAPEXCLUDE that matches {display_name(*name)}",
         )
 
-    def judge_parent(self, name: Name, columns: Collection[str]) -> YbxError | None:
+    def judge_parent(self, name: Name, columns: Iterable[tuple[str, str]]) -> YbxError | None:
         """Note a partitioned table, which may have no partition. Return an error if another must wait."""
         return self._guard(frozenset(columns), name, name[0])
 
     def _guard(self, shape: _Shape, parent: Name, schema: str) -> YbxError | None:
         guard = _Guard(parent, schema, frozenset(self._routes.row_rules(parent)))
-        withholds = guard.rules and all(each.may_withhold(shape) for each in guard.rules)
+        withholds = guard.rules and all(each.may_withhold(dict(shape)) for each in guard.rules)
         if not (withholds or self._routes.excludes(parent)) or guard in self._guards.get(shape, ()):
             return None
         self._guards.setdefault(shape, []).append(guard)
@@ -112,7 +112,7 @@ class Relatives:
 
     def _lookalike(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
         routes, name = self._routes, layout.qualified_name
-        shape = frozenset((*layout.column_names, *layout.generated))
+        shape = frozenset((column.name, column.type_name) for column in layout.columns)
         found = [self._guard(shape, parent, name[0]) for parent in parents]
         if shape and routes.copies(name, parents) and not any(map(routes.is_chosen, (name, *parents))):
             self._shapes[name], self._by_wildcard.setdefault(shape, {})[name] = shape, parents

@@ -267,3 +267,37 @@ def test_a_replacement_with_a_withheld_column_under_a_new_name_waits(postgres, p
     pg_extract.configure(lines.format(name, "pan")).catch_up()
     assert pg_extract.copies()["public", name].rows() == [{"id": "1", "total": "2"}]
     assert "secret" not in sent(pg_extract)
+
+
+COPY = "CREATE TABLE {1} (LIKE {0} INCLUDING ALL); INSERT INTO {1} TABLE {0}"
+REBUILD = f"{COPY}; DROP TABLE {{0}}"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [f"ALTER TABLE o ADD card text; {REBUILD.format('o', 'n')}; ALTER TABLE n RENAME TO o"],
+        [f"ALTER TABLE o DROP fee; {REBUILD.format('o', 'n')}"],
+        [f"{COPY.format('o', 'n')}; ALTER TABLE o DROP pan"],
+        [REBUILD.format("o", "n"), REBUILD.format("n", "m")],
+        [REBUILD.format("o", "n"), COPY.format("n", "m")],
+        [REBUILD.format("o", "n"), "CREATE TABLE m (PRIMARY KEY (id)) INHERITS (n); INSERT INTO m TABLE n"],
+    ],
+)
+def test_a_withheld_column_that_is_renamed_and_copied_unseen(postgres, pg_extract, steps):
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY)")
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, fee int, card text)")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
+    postgres.sql("INSERT INTO o VALUES (1, 2, 3, 'secret'); ALTER TABLE o RENAME card TO pan")
+    for step in steps:
+        postgres.sql(step)
+        assert "which pan may be" in pg_extract.catch_up(expect=(0, 3)).output
+    assert "secret" not in sent(pg_extract)
+
+
+def test_everyday_columns_make_no_table_a_dropped_ones_replacement(postgres, pg_extract):
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, name text, card text)")
+    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
+    postgres.sql("DROP TABLE o; CREATE TABLE p (id int PRIMARY KEY, name text, price int, sku text)")
+    pg_extract.catch_up()
+    pg_extract.assert_equal("p")

@@ -256,3 +256,10 @@ def test_from_a_parent_that_has_no_partition(pg_replicat, statement, table, firs
 def test_check_says_that_a_derived_child_does_not_inherit(pg_replicat):
     start(pg_replicat, "IGNOREDELETES", TABLES, "CREATE TABLE c (PRIMARY KEY (id)) INHERITS (o)")
     assert "public.c is a derived copy, so it does not inherit" in pg_replicat.run("check").output
+
+
+def test_a_table_with_other_types_is_no_partition(pg_replicat):
+    start(
+        pg_replicat, "MAPEXCLUDE public.o*;", PARTITIONED, "CREATE TABLE t (id int PRIMARY KEY, card bytea)"
+    )
+    pg_replicat.assert_equal("t")

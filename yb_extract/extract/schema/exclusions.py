@@ -124,7 +124,7 @@ class Exclusions:
         suspects = [] if is_added else [name for name in table.suspect_columns if name in table.columns]
         if suspects and not (lists and lists.hidden(suspects)):
             shown = " or ".join(map(display_name, suspects))
-            reason = f"it has replaced a table with a withheld column, which {shown} may be"
+            reason = f"it resembles a table that has lost a withheld column, which {shown} may be"
             yield Obstacle(reason, f"put that into a column list for it, or {self.release(table.name)}")
         for pattern in () if is_named else self._near_misses(table):
             fix = f"correct that line, or {name_it}"

@@ -265,6 +265,9 @@ class TableTracker:
             was = _union(was, parent.was if listed.is_partition else ())
             child_of = _union(child_of, parent.child_of, () if listed.is_partition else parent.was)
             copy_of = _union(copy_of, parent.copy_of)
+            table = replace(
+                table, suspect_columns=tuple(sorted({*table.suspect_columns, *parent.suspect_columns}))
+            )
         lineage = listing.lineage(relation_id)
         self._projections.follow_table(listed.name, set(was).difference(lineage))
         if relation_id in remembered:
@@ -348,6 +351,9 @@ class TableTracker:
         originals = Originals(excluded, cut, self._captured, self._projections.lists_any)
         with_filters = (table for table in known if self._exclusions.filtering(table.was))
         filtered = Originals(with_filters, (), self._unfiltered, self._projections.lists_any)
+        bereft = [old for id, old in before.items() if _has_lost_withheld_column(old, self._tables.get(id))]
+        undecided = (*gone, *(self._tables[id] for id in self.doubts))
+        waiting = {name for table in undecided for name in table.suspect_columns}
         has_found = False
         for table in new:
             listed = listing.tables[table.relation_id]
@@ -358,7 +364,8 @@ class TableTracker:
             if like and not self._exclusions.filtering(table.was):
                 self._tables[table.relation_id] = table = replace(table, like_filtered=(like,))
                 has_found = True
-            if suspects := {name for old in gone if old.withheld for name in perhaps_renamed(table, old)}:
+            suspects = {name for old in bereft for name in perhaps_renamed(table, old)}
+            if suspects := suspects.union(table.suspect_columns, waiting.intersection(table.columns)):
                 self._tables[table.relation_id] = table = replace(table, suspect_columns=(*sorted(suspects),))
                 has_found = True
             if found := originals.of(table, is_from_query=listed.may_be_from_query):
@@ -397,6 +404,11 @@ class TableTracker:
             return True
         has_history = len(table.was) > len(listing.lineage(table.relation_id))
         return has_history or bool(self._exclusions.excluded_among((*table.was, *table.child_of)))
+
+
+def _has_lost_withheld_column(was: TrackedTable, now: TrackedTable | None) -> bool:
+    left = {old for old, new in zip(was.columns, now.columns if now else (), strict=False) if new}
+    return not left.issuperset(was.withheld)
 
 
 def _from_trail(table: Table) -> TrackedTable:

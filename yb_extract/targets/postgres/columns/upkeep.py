@@ -10,6 +10,9 @@ from yb_extract.model.layout import display_name
 from yb_extract.model.structure import INDEXED, Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import differs
 from yb_extract.postgres import sql
+from yb_extract.postgres.catalog.queries import FIRST_USER_OID
+from yb_extract.postgres.catalog.type_parts import with_type_parts
+from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.postgres.structure.clauses import column_type
 from yb_extract.targets.postgres.columns import dependents, recreation
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
@@ -136,10 +139,11 @@ class ColumnUpkeep:
         columns = [one for one in columns if not only or one.table == table.name]
         users = dependents.users(structure, columns, dependents.BLOCKING | dependents.CONVERTED)
         blocking = [user for user in users if _blocks_drop(user, column.name)]
-        if own := next((user for user in blocking if not self._may_go(structure, user)), None):
+        own = next((structure.describe(user) for user in blocking if not self._may_go(structure, user)), None)
+        if own := own or await self._holder_of_rows(table):
             copy.columns.kept_because = (
                 f"its column {display_name(column.name)} was dropped or excluded, and is kept because "
-                f"{structure.describe(own)} uses it; change or drop that"
+                f"{own} uses it; change or drop that"
             )
             return False
         await checksum_checks.before_clearing(self._transaction, table, [column.name])
@@ -156,6 +160,22 @@ class ColumnUpkeep:
         await self._obstacles.reread(table)
         await self._obstacles.put_back(copy, may_stop=True)
         return True
+
+    async def _holder_of_rows(self, table: TargetTable) -> str | None:
+        """Describe a column that no copy has, and whose values are rows of this table at any depth."""
+        columns = f"""
+            SELECT concat(attrelid, ' ', attnum), atttypid, atttypmod
+            FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relkind = 'r' AND attnum > 0 AND atttypid >= {FIRST_USER_OID} AND nspname <> '{SCHEMA}'"""
+        holders = await self._transaction.connection.query(
+            f"""{with_type_parts(columns)}
+                SELECT whole, pg_describe_object('pg_class'::regclass, split_part(whole, ' ', 1)::oid,
+                                                 split_part(whole, ' ', 2)::int)
+                FROM parts WHERE type = (SELECT reltype FROM pg_class WHERE oid = {table.oid})"""
+        )
+        copies = self._transaction.copies.values() if holders else ()
+        copied = {f"{copy.table_oid} {binding.attnum}" for copy in copies for binding in copy.bindings}
+        return next((shown for column, shown in holders if column not in copied), None)
 
     def _may_go(self, structure: Structure, user: SchemaObject) -> bool:
         """Tell whether an object is a copy of one that the source has since dropped or changed."""

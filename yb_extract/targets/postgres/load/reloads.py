@@ -6,6 +6,8 @@ overwrite their rows then waits for permission.
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.map_rules import Route
 from yb_extract.model.layout import display_name
@@ -95,6 +97,8 @@ class Reloads:
         """
         transaction = self._transaction
         await self._require_matching_rows(copy, table)
+        if not (is_permitted or copy.is_truncated):
+            await self._require_no_own_values(copy, table)
         if not merge.is_finding_differences(copy):
             await merge.prepare(transaction, copy)
         if copy.owes_ddl:
@@ -132,6 +136,21 @@ class Reloads:
                 deletion_advice(table, rows.scope),
             )
         self._own_rows[copy.source] = RowChecksum()
+
+    async def _require_no_own_values(self, copy: TableCopy, table: TargetTable) -> None:
+        """Raise `MergeHeld` if a new key would make the load replace rows with values of the target's own."""
+        unfilled = [b.name for b in copy.bindings if b.is_unfilled and b.name in copy.layout.key]
+        bound, rows = {binding.attnum for binding in copy.bindings}, copy.part_of(table)
+        for column in table.columns if unfilled else ():
+            if column.attnum in bound or column.is_generated or column.name in copy.layout.column_names:
+                continue
+            scope = f"({rows.scope}) AND num_nulls({sql.name(column.name)}) = 0"
+            if await catalog.has_rows(self._server.connection, structs.replace(rows, scope=scope)):
+                raise MergeHeld(
+                    f"{table.display_name} has values in {display_name(column.name)} that the Replicat did "
+                    f"not write, and the load cannot find their rows by the new {display_name(unfilled[0])}",
+                    f"copy those values elsewhere with the old key, to put them back later, and {_PERMIT}",
+                )
 
     async def _judge(
         self, copy: TableCopy, destination: Destination, job: Merge, *, is_permitted: bool

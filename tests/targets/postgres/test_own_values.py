@@ -1,0 +1,39 @@
+"""Values that the DBA keeps on the target outlast the source's migrations."""
+
+import pytest
+
+from tests.support.replicat import LOADED
+
+
+@pytest.fixture
+def copied(pg_replicat):
+    pg_replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY, a text); INSERT INTO t VALUES (1, 'a')")
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure("ALLOW DROPCOLUMN").sync()
+    return pg_replicat
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ADD n serial, DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)",
+        "ADD n int DEFAULT 1, DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n, id), ALTER a TYPE text USING 'b'",
+    ],
+)
+def test_a_load_under_a_new_key_is_held(copied, migration):
+    copied.target.sql("ALTER TABLE t ADD own int; UPDATE t SET own = 42")
+    copied.source.sql(f"ALTER TABLE t {migration}")
+    assert "has values in own that the Replicat did not write" in copied.sync(expect=3).output
+    assert copied.target.sql("SELECT id, own FROM t") == [(1, 42)]
+    copied.configure("ALLOW REPLACEROWS").sync()
+    assert copied.target.sql("SELECT id, n FROM t") == [(1, 1)]
+
+
+def test_a_column_is_kept_while_another_table_holds_whole_rows(copied):
+    copied.target.sql("CREATE TABLE mine AS SELECT ARRAY[t] AS saved FROM t")
+    copied.source.sql("ALTER TABLE t DROP a")
+    assert "column saved of table" in copied.sync(expect=(0, 3)).output
+    assert copied.target.value("SELECT saved[1]::text FROM mine") == "(1,a)"
+    copied.target.sql("DROP TABLE mine")
+    copied.sync()
+    assert copied.columns("t") == "id integer"
