@@ -155,16 +155,15 @@ def test_xml_that_prints_differently_on_the_target_is_still_ours(pg_replicat):
     assert_a_truncate_empties_only(pg_replicat, ["t"], ["t"])
 
 
-def rename_label(replicat, old, new, *, meanwhile=(), dies=False):
-    """Rename a label on the target as the Replicat does, with some statements of others in the middle."""
+def change_type(replicat, name, statement, label=None, *, meanwhile=(), dies=False):
+    """Alter a type on the target as the Replicat does, with some statements of others in the middle."""
 
-    async def rename():
+    async def change():
         session = DatabaseTarget(ReplicatGroup.load(Home(replicat.home), replicat.name))
         await session.open()
         transaction = session._transaction
         try:
-            async with around_type_change(transaction, "public.mood", (old, new)):
-                statement = f"ALTER TYPE mood RENAME VALUE {sql.literal(old)} TO {sql.literal(new)}"
+            async with around_type_change(transaction, name, label):
                 replicat.on_both(statement)
                 replicat.target.sql("SELECT", *meanwhile)
                 if dies:
@@ -174,7 +173,12 @@ def rename_label(replicat, old, new, *, meanwhile=(), dies=False):
         finally:
             await session.close()
 
-    asyncio.run(rename())
+    asyncio.run(change())
+
+
+def rename_label(replicat, old, new, **options):
+    statement = f"ALTER TYPE mood RENAME VALUE {sql.literal(old)} TO {sql.literal(new)}"
+    change_type(replicat, "public.mood", statement, (old, new), **options)
 
 
 @pytest.mark.parametrize("target_release", [None, "2024.2"])
@@ -217,3 +221,18 @@ def test_the_sums_outlive_a_composite_types_new_attribute(replicat_between, targ
     assert states(replicat) == {"ours": "live", "theirs": "stale"}
     replicat.assert_equal("ours")
     assert replicat.target.value("SELECT v::text FROM theirs") == "(3,4,)"
+
+
+def test_the_sums_cover_a_composite_type_again_after_a_crash_while_it_is_altered(pg_replicat):
+    replicat, tables = pg_replicat, ["ours", "theirs", "keyed"]
+    replicat.source.sql(
+        "CREATE TYPE pair AS (a int, b int); CREATE TABLE keyed (id int, v pair PRIMARY KEY)",
+        *(KEYLESS.replace("text", "pair").format(table) for table in ("ours", "theirs")),
+        *(f"INSERT INTO {table} VALUES (1, '(1,2)')" for table in tables),
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    change_type(replicat, "public.pair", "ALTER TYPE pair ADD ATTRIBUTE c int", dies=True)
+    replicat.sync()
+    replicat.target.sql("UPDATE theirs SET v.a = 7; UPDATE keyed SET v.a = 7")
+    assert_a_truncate_empties_only(replicat, ["ours"], tables)

@@ -32,6 +32,8 @@ class RowChecksum(Struct, frozen=True):
     masked_attnums: tuple[int, ...] = field(name="masked_attnums", default=())
     masked_labels: tuple[str, ...] = field(name="masked_labels", default=())
     """An enum label's old and new name. While it is renamed, they count as equal in `masked_attnums`."""
+    full_attnums: tuple[int, ...] = field(name="full_attnums", default=())
+    """What `attnums` must become again, while it leaves out the columns whose type is being altered."""
     collided: int = field(name="collided", default=0)
     """The correction to `count` if our collisions were with rows that somebody else added or removed."""
 

@@ -56,8 +56,9 @@ def summed_fields(
     """Return the fields that a destination's sum should cover, and an empty checksum of that form."""
     own = transaction.applier.own_rows.get(copy.source)
     fields, written = destination.key or destination.fields, {f.column.attnum: f for f in destination.fields}
-    if not destination.key and own and own.key_sum and written.keys() >= set(own.attnums):
-        fields = [written[attnum] for attnum in own.attnums]  # so a new column costs no scan
+    covered = own.full_attnums or own.attnums if own else ()
+    if not destination.key and own and own.key_sum and written.keys() >= set(covered):
+        fields = [written[attnum] for attnum in covered]  # so a new column costs no scan
     by_server = not all(_prints_as_sent(transaction, copy, field) for field in fields)
     return fields, RowChecksum(attnums=tuple(field.column.attnum for field in fields), by_server=by_server)
 
@@ -171,6 +172,29 @@ async def _can_compute(transaction: TargetTransaction, table: TargetTable, value
     return True
 
 
+def _summed_tables(transaction: TargetTransaction) -> list[tuple[TableCopy, TargetTable]]:
+    return [
+        (copy, table)
+        for copy in transaction.copies.values()
+        if copy.source in transaction.applier.own_rows
+        if copy.target and (table := transaction.tables.get(copy.target))
+        if table.oid == copy.table_oid and table.is_writable
+    ]
+
+
+async def finish_type_change(transaction: TargetTransaction) -> None:
+    """Give the sums their full form again, if the last session has ended inside `around_type_change`.
+
+    This cannot wait for a table's next row, since what others write until then would pass for ours.
+    """
+    for copy, table in _summed_tables(transaction):
+        own = transaction.applier.own_rows[copy.source]
+        if own.full_attnums or own.masked_attnums:
+            form = RowChecksum(attnums=own.full_attnums or own.attnums, by_server=own.by_server)
+            await change_form(transaction, copy, table, form)
+            await transaction.commit()
+
+
 @asynccontextmanager
 async def around_type_change(
     transaction: TargetTransaction, type_name: str, label: tuple[str, str] | None
@@ -182,12 +206,7 @@ async def around_type_change(
     must write no rows, and must let any error end the session.
     """
     records = transaction.applier.own_rows
-    tables = {
-        table.oid: (copy, table)
-        for copy in transaction.copies.values()
-        if copy.target and copy.source in records and (table := transaction.tables.get(copy.target))
-        if table.oid == copy.table_oid and table.is_writable
-    }
+    tables = {table.oid: (copy, table) for copy, table in _summed_tables(transaction)}
     columns = f"""SELECT concat(attrelid, ' ', attnum), atttypid, atttypmod FROM pg_attribute
                   WHERE attrelid = ANY(ARRAY{[*tables]}::oid[]) AND attnum > 0 AND NOT attisdropped"""
     await transaction.applier.wait()
@@ -205,7 +224,7 @@ async def around_type_change(
             interim = replace(form, masked_attnums=tuple(affected[oid]), masked_labels=label)
         else:
             others = tuple(attnum for attnum in form.attnums if attnum not in affected[oid])
-            interim = RowChecksum(attnums=others or (0,), by_server=True)
+            interim = RowChecksum(attnums=others or (0,), by_server=True, full_attnums=form.attnums)
         await change_form(transaction, *tables[oid], interim)
     await transaction.commit()
     yield

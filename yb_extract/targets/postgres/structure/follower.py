@@ -22,6 +22,7 @@ from yb_extract.model.structure_text import with_callees
 from yb_extract.postgres import sql
 from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import NeedsLaterStructure, structure_at
+from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.premade.start_point import StartPoint
 from yb_extract.targets.postgres.structure.reconciler import Reconciler, as_error
 from yb_extract.targets.postgres.structure.refusals import blamed_links
@@ -106,6 +107,7 @@ class StructureFollower:
             memory.warn_once(YbxError(Code.PRIVILEGE_MISSING, message, server.grant_to_silence_triggers))
         for name, message in refused_merges.items():
             self.lifts(name, message, None)
+        await checksum_checks.finish_type_change(self._transaction)
         await self._update_type_names()
         self._tables.doubts.check_generated(self._transaction.copies)
         later, until = memory.look_ahead.later, memory.look_ahead.known_until
