@@ -1,5 +1,7 @@
 """Following the source's structure destroys nothing that the Replicat did not write."""
 
+import pytest
+
 from tests.support.extract import Extract
 from tests.support.replicat import LOADED, Replicat
 from tests.support.servers import login_role
@@ -59,6 +61,33 @@ def test_an_attribute_is_not_dropped_from_the_targets_own_values(pg_replicat):
     target.sql("DELETE FROM own")
     replicat.catch_up()
     replicat.assert_equal("t")
+
+
+@pytest.mark.parametrize(
+    ("own", "change", "removal"),
+    [
+        ("ALTER TYPE pair ADD ATTRIBUTE own int; UPDATE t SET p.own = 9", "ADD ATTRIBUTE z int", "p.own"),
+        ("ALTER TABLE t ADD own pair; UPDATE t SET own = '(8,9)'", "DROP ATTRIBUTE y", "own.y"),
+        ("ALTER TABLE t ADD own pair[]; UPDATE t SET own[1] = '(8,9)'", "DROP ATTRIBUTE y", "own"),
+    ],
+    ids=["attribute", "column", "array"],
+)
+def test_an_attribute_is_not_dropped_from_the_targets_own_values_in_a_copy(pg_replicat, own, change, removal):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    source.sql(
+        "CREATE TYPE pair AS (x int, y int); CREATE TABLE t (id int PRIMARY KEY, p pair)",
+        "INSERT INTO t VALUES (1, '(1,2)')",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    target.sql(own)
+    before = contents(target, "t")
+    source.sql(f"ALTER TYPE pair {change}")
+    assert "public.t has values that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert contents(target, "t") == before
+    target.sql(f"UPDATE t SET {removal} = NULL")
+    replicat.catch_up()
+    assert target.sql("SELECT p::text FROM t") == source.sql("SELECT p::text FROM t")
 
 
 def test_a_replaced_view_keeps_what_the_dba_gave_it(pg_replicat):

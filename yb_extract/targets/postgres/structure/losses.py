@@ -1,10 +1,11 @@
 """Asks the target whether a step would destroy values that no trail has brought.
 
 Such values are in the tables whose rows are not streamed: the DBA's, another Replicat's, an extension's, and
-those that a twin has only as empty tables.
+those that a twin has only as empty tables. In a copy, they are in the columns and in the attributes of
+composite types that only the target has.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from yb_extract.errors import Retry
 from yb_extract.model.layout import display_name
@@ -14,39 +15,72 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
+from yb_extract.targets.postgres.structure.members import own_attributes
 from yb_extract.targets.postgres.structure.steps import Step
 
-_TABLES = """SELECT nspname, relname, {condition} FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-             {joins} WHERE relkind = 'r' AND relpersistence <> 't' AND {test}"""
+_TABLES = """SELECT nspname, relname{more} FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             {joins} WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{schema}' AND {test}"""
+_FOREIGN_ROWS = "rows that the Replicat did not write"
+
+Copies = Mapping[Name, Collection[str]]
+"""The tables whose rows are the source's, each with the columns that only the target has."""
 
 
-async def find_loss(connection: Connection, step: Step, the_sources: Collection[Name]) -> str:
-    """Return what a step would destroy, or "". The tables in `the_sources` hold only the source's rows."""
+async def find_loss(connection: Connection, step: Step, source: SchemaObject | None, copies: Copies) -> str:
+    """Return what a step would destroy, or "". `source` is the object as the target last followed it."""
     if not (found := step.replaces):
         return ""
-    places: list[tuple[Name, str]] = []
     if found.kind is Kind.COMPOSITE:
-        kept = {member.name for member in step.subject.members}
-        if not (numbers := [member.id for member in found.members if member.name not in kept]):
-            return ""
-        if user := await connection.value(_users_of_attributes(found, numbers)):
-            return f"the target's {user} uses the attribute"
-        places = [p for p in await _places(connection, _holders(found)) if p[0] not in the_sources]
-    elif found.kind is Kind.EXTENSION:
+        return await _lost_attributes(connection, step, found, source, copies)
+    if found.kind is Kind.EXTENSION:
         members = f"""c.oid IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass
             AND refclassid = 'pg_extension'::regclass AND refobjid = {_oid(found)} AND deptype = 'e')"""
-        places = await _places(connection, _TABLES.format(condition="'true'", joins="", test=members))
+        for schema, name in await connection.query(_tables(members)):
+            if loss := await _look_for(connection, (schema or "", name or ""), "true"):
+                return loss
     elif found.table and (condition := _rows_at_stake(step, found)):
-        places = [(found.table, condition)]
-    for table, condition in places:
-        try:
-            if await connection.query(f"SELECT FROM {sql.name(*table)} WHERE {condition} LIMIT 1"):
-                return f"{display_name(*table)} has rows that the Replicat did not write"
-        except ServerError as error:
-            if error.retry is Retry.ALWAYS:
-                raise
-            if error.sqlstate not in ("42P01", "42703"):  # an earlier step may have dropped it
-                return f"the rows of {display_name(*table)} cannot be checked: {error.primary}"
+        return await _look_for(connection, found.table, condition)
+    return ""
+
+
+async def _lost_attributes(
+    connection: Connection, step: Step, found: SchemaObject, source: SchemaObject | None, copies: Copies
+) -> str:
+    """Return what would be destroyed with the attributes that a step drops, or ""."""
+    kept = {member.name for member in step.subject.members}
+    if not (dropped := {member.name: member.id for member in found.members if member.name not in kept}):
+        return ""
+    if user := await connection.value(_users_of_attributes(found, [*dropped.values()])):
+        return f"the target's {user} uses the attribute"
+    own = own_attributes(source or step.subject, found)
+    for row in await connection.query(_holders(found)):
+        schema, name, column, place = (text or "" for text in row)
+        table, value = (schema, name), sql.name(column)
+        is_copied = table in copies and column not in copies[table]
+        for attribute in (one for one in dropped if one in own or not is_copied):
+            if place == "typed" and column != attribute:
+                continue
+            # Inside an array or another type, any value counts as one that has the attribute.
+            part = f"({value}).{sql.name(attribute)}" if place == "whole" else value
+            what = f"values that the Replicat did not write in the attribute {attribute} of {column}"
+            what = what if table in copies else _FOREIGN_ROWS
+            if loss := await _look_for(connection, table, f"num_nulls({part}) = 0", what, only="ONLY"):
+                return loss
+    return ""
+
+
+async def _look_for(
+    connection: Connection, table: Name, condition: str, what: str = _FOREIGN_ROWS, only: str = ""
+) -> str:
+    """Return the reason not to go on if a table may have rows that meet a condition, or else ""."""
+    try:
+        if await connection.query(f"SELECT FROM {only} {sql.name(*table)} WHERE {condition} LIMIT 1"):
+            return f"{display_name(*table)} has {what}"
+    except ServerError as error:
+        if error.retry is Retry.ALWAYS:
+            raise
+        if error.sqlstate not in ("42P01", "42703"):  # an earlier step may have dropped it
+            return f"the rows of {display_name(*table)} cannot be checked: {error.primary}"
     return ""
 
 
@@ -62,18 +96,20 @@ def _rows_at_stake(step: Step, found: SchemaObject) -> str:
     return f"{name}::{new}::{old}::text <> {name}::text" if new != old else ""
 
 
-async def _places(connection: Connection, query: str) -> list[tuple[Name, str]]:
-    rows = await connection.query(query)
-    return [((schema or "", name or ""), test or "") for schema, name, test in rows if schema != SCHEMA]
+def _tables(test: str, more: str = "", joins: str = "") -> str:
+    return _TABLES.format(test=test, more=more, joins=joins, schema=SCHEMA)
 
 
 def _holders(composite: SchemaObject) -> str:
-    """Query the columns that hold a composite type at any depth, and the tables that are of that type."""
+    """Query the columns that hold a composite type, each with how it does.
+
+    That is as its `whole` value, `nested` at any depth, or as one attribute of a `typed` table.
+    """
     oid = _oid(composite)
-    columns = _TABLES.format(
-        condition="format('num_nulls(%I) = 0', attname)",
-        joins="JOIN pg_attribute ON attrelid = c.oid AND attnum > 0",
-        test=f"(atttypid IN (TABLE holders) OR reloftype = {oid})",
+    columns = _tables(
+        f"(atttypid IN (TABLE holders) OR reloftype = {oid})",
+        f", attname, CASE {oid} WHEN reloftype THEN 'typed' WHEN atttypid THEN 'whole' ELSE 'nested' END",
+        "JOIN pg_attribute ON attrelid = c.oid AND attnum > 0",
     )
     return f"""
         WITH RECURSIVE holders(id) AS (

@@ -70,6 +70,13 @@ def member_renames(old: SchemaObject, new: SchemaObject, found: SchemaObject) ->
     return [*aside.items(), *((aside.get(name, name), wanted) for name, _, wanted in pending)]
 
 
+def own_attributes(source: SchemaObject, found: SchemaObject) -> set[str]:
+    """Return the attributes that only the target's type has. One in a missing one's place was renamed."""
+    theirs, present = ([member.name for member in one.members] for one in (source, found))
+    renamed = (now for was, now in zip(theirs, present, strict=False) if was not in present)
+    return set(present).difference(theirs, renamed)
+
+
 def _temporary(member: Member) -> str:
     return f"{_TEMPORARY}{member.id}"
 

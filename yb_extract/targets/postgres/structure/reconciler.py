@@ -147,7 +147,10 @@ class Reconciler:
         loss = await self._other_source(step, step.replaces)
         if not loss and step.replaces.kind in HOLDS_DATA:
             unmapped = (n for n, o in wanted.source.tables.items() if o.id not in wanted.structure.objects)
-            loss = await find_loss(self._connection, step, {*facts.streamed, *unmapped})
+            own = self._own_columns() if step.replaces.kind is Kind.COMPOSITE else {}
+            copies = {name: own.get(name, ()) for name in (*facts.streamed, *unmapped)}
+            link = self.links.get(step.key)
+            loss = await find_loss(self._connection, step, link.source if link else None, copies)
         if not loss:
             return True
         is_drop = step.action == "drop"
@@ -157,6 +160,18 @@ class Reconciler:
         if step.label or (step.subject.kind is Kind.COMPOSITE and not is_drop):
             raise as_error(plan.hindrances[step.key], Code.TARGET_TABLE_UNSUITABLE)
         return False
+
+    def _own_columns(self) -> dict[Name, set[str]]:
+        """Return the stored columns of each copy's table that no column of the source has filled."""
+        own: dict[Name, set[str]] = {}
+        for copy in self._transaction.copies.values():
+            if copy.target and (table := self._transaction.tables.get(copy.target)):
+                attnums = {binding.attnum for binding in copy.bindings}.union(copy.kept)
+                names = () if copy.table_oid == table.oid and any(attnums) else copy.layout.column_names
+                ours = (c.name for c in table.columns if c.attnum in attnums or c.name in names)
+                stored = {column.name for column in table.columns if not column.is_generated}
+                own.setdefault(copy.target, stored).difference_update(ours)
+        return own
 
     async def _other_source(self, step: Step, found: SchemaObject) -> str:
         """Return which Replicat has the same counterpart for another source's object, or ""."""
