@@ -1,5 +1,7 @@
 """YugabyteDB's DDL commits at once, so a Replicat can die between it and its position."""
 
+import pytest
+
 from tests.support.replicat import LOADED
 from tests.support.waiting import wait_for
 from tests.support.workload import writers
@@ -107,3 +109,26 @@ def test_a_transaction_stays_whole_when_its_partitions_have_a_new_column(replica
     replicat.source.sql("ALTER TABLE p ADD x int DEFAULT 7", "UPDATE p SET n = 1, x = id WHERE id > 0")
     assert "in two parts" not in replicat.sync().stderr
     replicat.assert_equal("p")
+
+
+@pytest.mark.parametrize(
+    ("change", "row"),
+    [
+        ("mood RENAME VALUE 'sad' TO 'blue'", "'blue', '(3,4)'"),
+        ("pair ADD ATTRIBUTE c int", "'sad', '(3,4,5)'"),
+    ],
+    ids=["label", "attribute"],
+)
+def test_a_types_change_that_is_undone_after_a_crash_is_made_again(replicat_between, change, row):
+    replicat = replicat_between(None, "2024.2")
+    replicat.source.sql(
+        "CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, b int)",
+        "CREATE TABLE t (id int PRIMARY KEY, m mood, p pair); INSERT INTO t VALUES (1, 'sad', '(1,2)')",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    replicat.source.sql(f"ALTER TYPE {change}")
+    catch_up_dying_around_each_ddl(replicat)
+    replicat.source.sql(f"INSERT INTO t VALUES (2, {row})")
+    replicat.sync()
+    replicat.assert_equal("t")

@@ -48,6 +48,12 @@ def with_former_members(new: SchemaObject, old: SchemaObject) -> SchemaObject:
     return replace(new, members=tuple(members))
 
 
+def with_names_of(subject: SchemaObject, other: SchemaObject) -> SchemaObject:
+    """Return a type whose members have the names that they have in another form of it."""
+    names = {member.id: member.name for member in other.members}
+    return replace(subject, members=tuple(replace(m, name=names.get(m.id, m.name)) for m in subject.members))
+
+
 def member_renames(old: SchemaObject, new: SchemaObject, found: SchemaObject) -> list[tuple[str, str]]:
     """Return the renames, in order, that the target's type still needs. `old` and `new` are the source's.
 

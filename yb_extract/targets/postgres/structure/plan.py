@@ -86,11 +86,27 @@ class Plan:
     def _member_renames(self) -> Iterator[Step]:
         for link, subject, found in self._linked():
             if subject.kind in (Kind.ENUM, Kind.COMPOSITE):
-                for names in members.member_renames(link.source, self.held(subject), found):
+                held = self.held(subject)
+                earlier = members.with_names_of(link.source, held) if self._is_ahead(subject.id) else None
+                for names in members.member_renames(link.source, held, found):
                     statements = (members.rename_member(found, *names),)
                     label = names if subject.kind is Kind.ENUM else None
                     shown, old = self._shown(subject), found if label else None
-                    yield Step("rename", subject.id, found, shown, statements, label=label, replaces=old)
+                    yield Step(
+                        "rename",
+                        subject.id,
+                        found,
+                        shown,
+                        statements,
+                        label=label,
+                        replaces=old,
+                        rewinds_to=earlier,
+                    )
+
+    def _is_ahead(self, id: str) -> bool:
+        """Tell whether a type has followed members that the trail has yet to reach, as before a crash."""
+        newest, link = self._structure.objects[id], self._matching.links.get(id)
+        return link is not None and link.source.members == newest.members != self.held(newest).members
 
     def _reattachments(self) -> Iterator[Step]:
         """Yield the steps that make a twin's child leave its parent and come back, as the source's has.
@@ -244,7 +260,10 @@ class Plan:
         named = replace(subject, schema=found.schema, name=found.name)
         statements = alter(self._structure, found, named, self._facts.dialect)
         if statements is not None:
-            return Step("alter", subject.id, subject, shown, tuple(statements), replaces=found)
+            earlier = subject if subject.kind is Kind.COMPOSITE and self._is_ahead(subject.id) else None
+            return Step(
+                "alter", subject.id, subject, shown, tuple(statements), replaces=found, rewinds_to=earlier
+            )
         if subject.kind not in HOLDS_DATA and (step := self._removals.drop(found)):
             return step
         if subject.id not in self.hindrances and not found.is_inherited:

@@ -217,6 +217,8 @@ class Reconciler:
                 if statements and key in links:
                     access = tuple(dict.fromkeys([*links[key].access, *statements]))
                     links[key] = replace(links[key], access=access)
+            if step.rewinds_to:
+                links[step.key] = replace(links[step.key], source=step.rewinds_to)
             if step.action == "close":
                 links[step.key] = replace(links[step.key], is_closed=True)
             if step.action == "create" and step.key in matching.wanted.watched:

@@ -53,6 +53,8 @@ class Step:
     """The old and the new name, if it renames an enum's label."""
     replaces: SchemaObject | None = None
     """The target's object that it drops or alters."""
+    rewinds_to: SchemaObject | None = None
+    """What the link's source goes back to, if it undoes a type's change that the trail has yet to reach."""
     access: Mapping[str, list[str]] = field(default_factory=dict)
     """For each object that will replace one which it drops, the statements for the DBA's owner and grants."""
 
