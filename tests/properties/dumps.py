@@ -19,6 +19,12 @@ UNION SELECT proname || '()' FROM pg_proc p JOIN pg_trigger ON tgfoid = p.oid
 JOIN pg_class c ON c.oid = tgrelid WHERE relname ~ '^({EXCLUDED})'
 """
 """The types and trigger functions of excluded tables. The target has one only if another table needs it."""
+_NEVER_RECORDED = f"""
+SELECT t.oid FROM pg_type t JOIN pg_attribute ON atttypid IN (t.oid, typarray)
+JOIN pg_class c ON c.oid = attrelid WHERE relkind IN ('r', 'p')
+GROUP BY t.oid HAVING bool_and(relname ~ '^({EXCLUDED})')
+"""
+"""The types that only excluded tables use. The trail leaves them out, and so does not show their renames."""
 _OF_SAVED_ROWS = """
 SELECT typname FROM pg_type t JOIN pg_attribute ON atttypid IN (t.oid, typarray)
 JOIN pg_class c ON c.oid = attrelid WHERE relname ~ '^rep1_removed_' AND typname ~ '_old_[0-9]+$'
@@ -54,9 +60,20 @@ def _facts(connection, keeps_schemas, optional):
     return facts
 
 
-def dump_difference(source, target, *, keeps_schemas, may_have_more):
-    """Say how the target's dump differs from the source's, or return None."""
+def type_names(connection):
+    """Return the names of the user's enums, domains and composite types, by their OIDs."""
+    query = "SELECT oid, typname FROM pg_type WHERE typtype IN ('c', 'd', 'e') AND oid >= 16384"
+    return dict(connection.execute(query).fetchall())
+
+
+def dump_difference(source, target, *, keeps_schemas, may_have_more, premade_types):
+    """Say how the target's dump differs from the source's, or return None.
+
+    `premade_types` has the source's `type_names` from when the DBA made them on the target.
+    """
     optional = {name for (name,) in (*source.execute(_OF_THE_EXCLUDED), *target.execute(_OF_SAVED_ROWS))}
+    former_names = {premade_types[oid] for (oid,) in source.execute(_NEVER_RECORDED) if oid in premade_types}
+    optional |= former_names.difference(type_names(source).values())
     expected, found = (_facts(end, keeps_schemas, optional) for end in (source, target))
     lines = [f"- {fact}" for fact in expected - found]
     lines += [f"+ {fact}" for fact in found - expected if not may_have_more]

@@ -8,7 +8,7 @@ import psycopg
 import zstandard
 
 from tests.properties.catalog import SECRET, is_excluded, quote, tables
-from tests.properties.dumps import dump_difference
+from tests.properties.dumps import dump_difference, type_names
 from tests.properties.own_objects import KINDS
 
 GUARANTEES = ("equal", "twin", "kept", "withheld")
@@ -43,6 +43,7 @@ class Oracle:
         """By the same two OIDs, the rows whose column `mine` the target has filled."""
         self._own_objects = {}
         """By name and kind, the same two OIDs."""
+        self._premade_types = {}
 
     def _fail(self, guarantee, message):
         if guarantee in self._guarantees:
@@ -89,9 +90,17 @@ class Oracle:
         """Without leave to drop, the target may have more than the source."""
         may_drop = self.says("REP1", "DROPTABLE") and self.says("REP1", "DROPCOLUMN")
         if difference := dump_difference(
-            self._source, self._target, keeps_schemas=self._schema == "*", may_have_more=not may_drop
+            self._source,
+            self._target,
+            keeps_schemas=self._schema == "*",
+            may_have_more=not may_drop,
+            premade_types=self._premade_types,
         ):
             self._fail("twin", f"--until-caught-up is green, but pg_dump differs:\n{difference}")
+
+    def note_premade_types(self):
+        theirs = type_names(self._target).values()
+        self._premade_types |= {oid: name for oid, name in type_names(self._source).items() if name in theirs}
 
     def expect_own_row(self, place, tag):
         self._own_rows[tag] = self._oids(place)

@@ -109,6 +109,7 @@ class Site(ExitStack):
 
     def target(self, statements):
         self.target_end.execute(statements)
+        self.oracle.note_premade_types()
 
     def filled(self):
         """Notes that the rows which the DBA has copied so far are none that the Replicat wrote."""
