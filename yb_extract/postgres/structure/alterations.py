@@ -165,7 +165,7 @@ def _change_constraint(structure: Structure, old: SchemaObject, new: SchemaObjec
     texts = [_DEFERRAL.sub("", constraint.definition) for constraint in (old, new)]
     if not is_same_sql(*texts) or (old.is_valid and not new.is_valid):
         return None
-    if new.is_inherited:
+    if new.is_inherited and new.kind is not Kind.CHECK:  # a child's check can be valid before its parent's
         return []
     whole = alter_table(new) if new.table else f"ALTER {address(structure, new, of_parent=True)}"
     name, statements = sql.name(new.name), []

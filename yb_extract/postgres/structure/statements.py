@@ -166,6 +166,11 @@ class _Creation:
             case Kind.IDENTITY:
                 sequence = f"SEQUENCE NAME {sql.name(*subject.qualified_name)} {sequence_options(subject)}"
                 yield f"{alter_column(subject)} ADD GENERATED {text} AS IDENTITY ({sequence})"
+                # The sequence gets its column's type. The source's may have another, as after LIKE.
+                column, type_name = self._structure.objects.get(subject.parent), subject.options["type"]
+                if column and column.definition != type_name:
+                    it = address(self._structure, subject)
+                    yield f"ALTER {it} AS {type_name} {sequence_options(subject)}"
             case Kind.OWNED_BY:
                 yield f"ALTER {whole} OWNED BY {table_of(subject)}.{sql.names(subject.column_names)}"
             case Kind.DOMAIN_CHECK:

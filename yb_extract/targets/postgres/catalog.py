@@ -148,7 +148,7 @@ async def read_tables(
                        format_type(base.oid, -1) AS base_type, a.attnotnull AS not_null,
                        a.atthasdef OR a.attidentity <> '' AS has_default, {generated} AS is_generated,
                        a.attidentity = 'a' AS is_always_identity, a.attinhcount > 0 AS is_inherited,
-                       {_DEFINED_IN} AS defined_in,
+                       a.attidentity <> '' AS is_identity, {_DEFINED_IN} AS defined_in,
                        a.atttypid::bigint AS type_oid, ({_EQUALITY}) AS equality,
                        {own_collation("a.attcollation", "a.atttypid")} AS collation,
                        {PLAIN_TYPE} AS plain_type, coalesce({_INNER_TYPES}, '[]') AS inner_types,

@@ -47,6 +47,7 @@ class TargetColumn(Struct, frozen=True):
     """For a column that a table other than a partition inherits: the ancestor that it comes from."""
     collation: str | None = None
     """Its collation's full name, unless that is its type's."""
+    is_identity: bool = False
     money: Money | None = None
     inner_types: tuple[str, ...] = ()
     """The names of all the types that this one is built from, if one is a user's composite or range type."""

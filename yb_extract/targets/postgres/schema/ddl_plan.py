@@ -144,9 +144,9 @@ def plan(copy: TableCopy, table: TargetTable) -> DdlPlan:
     freed: list[TargetColumn] = []
     if result.changes_key:
         result.old_key, freed = _drop_old_key(copy, table, key, {c.attnum for c in dropped})
-    result.columns += [
-        f"{table.alter(c)} ALTER {sql.name(c.name)} DROP NOT NULL" for c in dropped if c.not_null
-    ]
+    # An identity column cannot take NULL, and fills itself until the structure drops its identity.
+    required = [column for column in dropped if column.not_null and not column.is_identity]
+    result.columns += [f"{table.alter(c)} ALTER {sql.name(c.name)} DROP NOT NULL" for c in required]
     names = {column.attnum: column.name for column in table.columns}
     for renamed, name in _renames(copy, table, bound, in_use | was_bound | set(copy.kept)):
         old, names[renamed.attnum] = names[renamed.attnum], name

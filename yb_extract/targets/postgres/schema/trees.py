@@ -177,7 +177,10 @@ class Trees:
         if not table.is_partition:
             names, lost = set(copy.layout.inherits), set(self._source.lost_parents(copy.source))
             is_unclear = not lost <= names  # the parent that it leaves has been renamed too
-            return is_unclear or all(self._parent_table(name) is not above for name in names - lost)
+            # A parent's record may still go by the name that this copy has taken from it.
+            owner = self._tables.owner_of(above) if above else None
+            stays = owner and not _has_departed(owner) and owner.source in names - lost
+            return is_unclear or not (stays or any(self._parent_table(n) is above for n in names - lost))
         assert record
         if record.id and (links := self._source.links(copy.source)):
             return not all(self._has_bound(table, record, one.get(record.id)) for one in links)
