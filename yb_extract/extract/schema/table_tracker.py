@@ -10,12 +10,10 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from yb_extract.extract.schema.copy_finder import CopyFinder, TrackedTables
 from yb_extract.extract.schema.exclusions import Exclusions
 from yb_extract.extract.schema.lookalike_tables import (
-    CapturedShapes,
-    Originals,
     Shape,
-    perhaps_renamed,
     shape,
 )
 from yb_extract.extract.schema.projection import Obstacle
@@ -54,12 +52,10 @@ class TableTracker:
         self._may_have_forgotten = state.may_have_forgotten
         self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)
         """The names of the partitioned tables that have or had something left out, by their columns."""
-        self._captured = CapturedShapes()
-        self._unfiltered = CapturedShapes()
-        """The columns of the tables that are or were captured with all their rows."""
+        self._copies = CopyFinder(exclusions)
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
-                self._note_shape(table)
+                self._copies.note_captured(table)
         self._barred: dict[int, Name] = {}
         self.doubts: dict[int, Obstacle] = {}
         """Why each of these selected tables is not captured until an operator decides."""
@@ -335,61 +331,24 @@ class TableTracker:
         established = self._settled & wanted
         self._note_captured(self._tables[id] for id in established)
         outside = {id for id in unseen if not self._exclusions.excluded_among(self._tables[id].was)}
-        new = [self._tables[id] for id in sorted((wanted | outside) - self._settled)]
-        if not new:
-            return False
-        known = [*gone, *self._tables.values()]
-        known += [
-            replace(table, columns=before[id].columns, withheld=before[id].withheld)
-            for id, table in self._tables.items()
-            if id in before and before[id].columns != table.columns
+        listed = (listing.tables[id] for id in sorted((wanted | outside) - self._settled))
+        new = [
+            (self._tables[table.relation_id], table.may_be_from_query)
+            for table in listed
+            if not table.is_partition or established.isdisjoint(table.parent_ids)
         ]
-        excluded = (
-            t for t in known if self._exclusions.excluded_among(t.was) and not self._chosen.get(t.name)
-        )
-        cut = (table for table in known if table.withheld)
-        originals = Originals(excluded, cut, self._captured, self._projections.lists_any)
-        with_filters = (table for table in known if self._exclusions.filtering(table.was))
-        filtered = Originals(with_filters, (), self._unfiltered, self._projections.lists_any)
-        bereft = [old for id, old in before.items() if _has_lost_withheld_column(old, self._tables.get(id))]
-        undecided = (*gone, *(self._tables[id] for id in self.doubts))
-        waiting = {name for table in undecided for name in table.suspect_columns}
-        has_found = False
-        for table in new:
-            listed = listing.tables[table.relation_id]
-            if listed.is_partition and not established.isdisjoint(listed.parent_ids):
-                continue
-            alike = filtered.of(table, is_from_query=listed.may_be_from_query)
-            like = self._exclusions.filtering(name for original in alike for name in original.was)
-            if like and not self._exclusions.filtering(table.was):
-                self._tables[table.relation_id] = table = replace(table, like_filtered=(like,))
-                has_found = True
-            suspects = {name for old in bereft for name in perhaps_renamed(table, old)}
-            if suspects := suspects.union(table.suspect_columns, waiting.intersection(table.columns)):
-                self._tables[table.relation_id] = table = replace(table, suspect_columns=(*sorted(suspects),))
-                has_found = True
-            if found := originals.of(table, is_from_query=listed.may_be_from_query):
-                names = (name for o in found for name in (*o.was, *o.child_of, *o.copy_of))
-                is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
-                self._tables[table.relation_id] = replace(
-                    table,
-                    copy_of=_union(table.copy_of, names),
-                    is_partial_copy=table.is_partial_copy or is_partial,
-                )
-                has_found = True
         self._settled |= wanted
-        return has_found
+        marked = (
+            self._copies.marked(new, TrackedTables(before, self._tables, gone, self.doubts)) if new else []
+        )
+        self._tables |= {table.relation_id: table for table in marked}
+        return bool(marked)
 
     def _note_captured(self, tables: Iterable[TrackedTable]) -> None:
         for table in tables:
             if table.relation_id not in self.doubts:
                 self._captured_names.add(table.name)
-                self._note_shape(table)
-
-    def _note_shape(self, table: TrackedTable) -> None:
-        self._captured.add(table.columns, table.withheld)
-        if not self._exclusions.filtering(table.was):
-            self._unfiltered.add(table.columns, ())
+                self._copies.note_captured(table)
 
     def _matters(self, table: TrackedTable, listing: CatalogListing) -> bool:
         """Whether to remember a table.
@@ -404,11 +363,6 @@ class TableTracker:
             return True
         has_history = len(table.was) > len(listing.lineage(table.relation_id))
         return has_history or bool(self._exclusions.excluded_among((*table.was, *table.child_of)))
-
-
-def _has_lost_withheld_column(was: TrackedTable, now: TrackedTable | None) -> bool:
-    left = {old for old, new in zip(was.columns, now.columns if now else (), strict=False) if new}
-    return not left.issuperset(was.withheld)
 
 
 def _from_trail(table: Table) -> TrackedTable:

@@ -1,0 +1,84 @@
+"""Marks a listing's new tables that may hold what the parameter file leaves out of other tables."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from yb_extract.extract.schema.exclusions import Exclusions
+from yb_extract.extract.schema.lookalike_tables import CapturedShapes, Originals, perhaps_renamed, shape
+from yb_extract.trail.state import TrackedTable
+
+
+@dataclass(frozen=True)
+class TrackedTables:
+    """The tracked tables at two listings, by relation id."""
+
+    before: dict[int, TrackedTable]
+    now: dict[int, TrackedTable]
+    gone: Collection[TrackedTable]
+    undecided: Collection[int]
+    """The tables that wait for an operator."""
+
+    def in_every_form(self) -> list[TrackedTable]:
+        """Return each table as it is, and as it was if its columns have changed."""
+        pairs = ((self.before[id], table) for id, table in self.now.items() if id in self.before)
+        altered = (
+            replace(table, columns=was.columns, withheld=was.withheld)
+            for was, table in pairs
+            if was.columns != table.columns
+        )
+        return [*self.gone, *self.now.values(), *altered]
+
+    def that_lost_a_withheld_column(self) -> list[TrackedTable]:
+        def left(was: TrackedTable) -> set[str]:
+            columns = self.now[was.relation_id].columns if was.relation_id in self.now else ()
+            return {old for old, new in zip(was.columns, columns, strict=False) if new}
+
+        return [was for was in self.before.values() if not left(was).issuperset(was.withheld)]
+
+
+class CopyFinder:
+    """Remembers the columns of the captured tables, since a likeness to those is no sign of a copy."""
+
+    def __init__(self, exclusions: Exclusions) -> None:
+        self._exclusions = exclusions
+        self._captured = CapturedShapes()
+        self._unfiltered = CapturedShapes()
+        """The columns of the tables that are or were captured with all their rows."""
+
+    def note_captured(self, table: TrackedTable) -> None:
+        self._captured.add(table.columns, table.withheld)
+        if not self._exclusions.filtering(table.was):
+            self._unfiltered.add(table.columns, ())
+
+    def marked(self, new: Iterable[tuple[TrackedTable, bool]], tables: TrackedTables) -> list[TrackedTable]:
+        """Return the new tables that get a mark. Each is given with whether a query may have made it."""
+        exclusions, known, result = self._exclusions, tables.in_every_form(), []
+        chosen, lists_any = exclusions.selection.chosen, exclusions.projections.lists_any
+        excluded = (t for t in known if exclusions.excluded_among(t.was) and not chosen.get(t.name))
+        originals = Originals(excluded, (t for t in known if t.withheld), self._captured, lists_any)
+        filtered = Originals(
+            (t for t in known if exclusions.filtering(t.was)), (), self._unfiltered, lists_any
+        )
+        bereft = tables.that_lost_a_withheld_column()
+        undecided = (*tables.gone, *(tables.now[id] for id in tables.undecided))
+        waiting = {name for table in undecided for name in table.suspect_columns}
+        for plain, is_from_query in new:
+            suspects = {name for old in bereft for name in perhaps_renamed(plain, old)}
+            suspects.update(plain.suspect_columns, waiting.intersection(plain.columns))
+            table = replace(plain, suspect_columns=tuple(sorted(suspects)))
+            alike = filtered.of(table, is_from_query=is_from_query)
+            like = exclusions.filtering(name for original in alike for name in original.was)
+            if like and not exclusions.filtering(table.was):
+                table = replace(table, like_filtered=(like,))
+            if found := originals.of(table, is_from_query=is_from_query):
+                names = {name for o in found for name in (*o.was, *o.child_of, *o.copy_of)}
+                is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
+                table = replace(
+                    table,
+                    copy_of=tuple(sorted(names.union(table.copy_of))),
+                    is_partial_copy=table.is_partial_copy or is_partial,
+                )
+            result += [table] * (table != plain)
+        return result
