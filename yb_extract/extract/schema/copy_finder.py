@@ -65,8 +65,9 @@ class CopyFinder:
         undecided = (*tables.gone, *(tables.now[id] for id in tables.undecided))
         waiting = {name for table in undecided for name in table.suspect_columns}
         for plain, is_from_query in new:
-            suspects = {name for old in bereft for name in perhaps_renamed(plain, old)}
-            suspects.update(plain.suspect_columns, waiting.intersection(plain.columns))
+            suspects = waiting.intersection(plain.columns).union(plain.suspect_columns)
+            for old in bereft:
+                suspects.update(perhaps_renamed(plain, old, is_dropped=old.relation_id not in tables.now))
             table = replace(plain, suspect_columns=tuple(sorted(suspects)))
             alike = filtered.of(table, is_from_query=is_from_query)
             like = exclusions.filtering(name for original in alike for name in original.was)

@@ -127,16 +127,17 @@ class Originals:
         return None
 
 
-def perhaps_renamed(table: TrackedTable, original: TrackedTable) -> list[str]:
+def perhaps_renamed(table: TrackedTable, original: TrackedTable, *, is_dropped: bool) -> list[str]:
     """Return the new columns of a likely copy, if one may be a withheld column that the original has lost.
 
     That column may have been renamed first. A copy has it in the same place, unless others were dropped.
+    Everyday columns are evidence only if the original is dropped too.
     """
     ours, theirs = ([name for name in each.columns if name] for each in (table, original))
     new, captured = [name for name in ours if name not in theirs], shape(theirs) - shape(original.withheld)
     is_replaced = any(was in original.withheld and now in new for was, now in zip(theirs, ours, strict=False))
     has_same_form = captured <= shape(ours) and len(ours) - len(theirs) <= ({*theirs} <= {*ours})
-    is_alike = has_same_form or bool(_overlap(shape(ours), captured))
+    is_alike = (is_dropped and has_same_form) or bool(_overlap(shape(ours), captured))
     return new if captured and is_alike and (is_replaced or not {*ours} >= {*original.withheld}) else []
 
 
