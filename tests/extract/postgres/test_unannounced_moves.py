@@ -295,6 +295,16 @@ def test_a_withheld_column_that_is_renamed_and_copied_unseen(postgres, pg_extrac
     assert "secret" not in sent(pg_extract)
 
 
+def test_a_table_statement_releases_a_replacement(postgres, pg_extract):
+    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, card text)")
+    lines = "INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);"
+    pg_extract.register(lines).catch_up()
+    postgres.sql("DROP TABLE o; CREATE TABLE n (id int PRIMARY KEY, total int, fee int)")
+    assert "which fee may be" in pg_extract.catch_up().output
+    pg_extract.configure(f"{lines}\nTABLE public.n;").catch_up()
+    pg_extract.assert_equal("n")
+
+
 def test_everyday_columns_make_no_table_a_dropped_ones_replacement(postgres, pg_extract):
     postgres.sql("CREATE TABLE o (id int PRIMARY KEY, name text, card text)")
     pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()

@@ -121,7 +121,8 @@ class Exclusions:
         if table.is_partial_copy and lists and lists.borrowed:  # too uncertain to apply the borrowed list
             reason = f"it may hold values that the column list of {lists.borrowed[0].pattern} leaves out"
             yield Obstacle(reason, f"exclude it, or {name_it}, with a list of its own if it needs one")
-        suspects = [] if is_added else [name for name in table.suspect_columns if name in table.columns]
+        is_released = is_added or (is_named and not lists)
+        suspects = [] if is_released else [name for name in table.suspect_columns if name in table.columns]
         if suspects and not (lists and lists.hidden(suspects)):
             shown = " or ".join(map(display_name, suspects))
             reason = f"it resembles a table that has lost a withheld column, which {shown} may be"
