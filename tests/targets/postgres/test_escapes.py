@@ -194,7 +194,9 @@ def test_through_a_table_that_was_or_is_to_be_a_partition(pg_replicat, statement
     tables = f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o FOR VALUES IN (0)"
     start(pg_replicat, statement.format("o*"), tables)
     pg_replicat.source.sql(changes.format(ROW))
-    stops_until(pg_replicat, "p2", statement.format("o*") + statement.format("p?"))
+    # The target may have the new parent by then, which is unfit to be a derived table.
+    own_target = statement.format("p?").replace("TARGET public.*", "TARGET public.hidden_*")
+    stops_until(pg_replicat, "p2", statement.format("o*") + own_target)
 
 
 PARTITIONED = f"{TABLES} PARTITION BY LIST (id); CREATE TABLE o1 PARTITION OF o FOR VALUES IN (0)"
