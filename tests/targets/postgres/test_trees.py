@@ -383,6 +383,7 @@ def test_a_new_child_gets_a_generated_column_from_its_parent(pg_replicat):
     assert_same_trees(pg_replicat)
 
 
+@pytest.mark.newer_target
 def test_a_twins_parent_has_another_key_than_its_child(pg_replicat):
     start_with(pg_replicat, *FAMILY, CHILD.replace("port", "village"), lines=TWIN)
     pg_replicat.source.sql(
