@@ -182,17 +182,14 @@ class Escapes:
         routes, shown = self.replicat.routes, display_name(*now.name)
         for old, new in zip(was.parents, now.parents, strict=False):
             self._refuse_move(0, Place(old, ()), Place(new, ()))
-        if was == now or routes.is_chosen(now.name) or not (rules := self.replicat.routes.row_rules(*now)):
+        if was == now or routes.is_chosen(now.name) or not (rules := routes.row_rules(*now)):
             return
         if was.parents and any(routes.is_chosen(p) and not routes.excludes(p) for p in now.parents):
             return
         fix = f"add MAPEXCLUDE {shown}; or a MAP that names it in full, to deliver it"
         if routes.excludes(was.name):
             raise escape("renamed table", now.name, "MAPEXCLUDE", was.name, fix)
-        earlier, columns = (
-            self.replicat.routes.row_rules(*was),
-            self._columns[relation_id] | self._renamed_columns,
-        )
+        earlier, columns = routes.row_rules(*was), self._columns[relation_id] | self._renamed_columns
         if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
             owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
             others = "" if was.parents else f"; or {fix} otherwise"

@@ -136,7 +136,8 @@ def perhaps_renamed(table: TrackedTable, original: TrackedTable, *, is_dropped: 
     ours, theirs = ([name for name in each.columns if name] for each in (table, original))
     new, captured = [name for name in ours if name not in theirs], shape(theirs) - shape(original.withheld)
     is_replaced = any(was in original.withheld and now in new for was, now in zip(theirs, ours, strict=False))
-    has_same_form = captured <= shape(ours) and len(ours) - len(theirs) <= ({*theirs} <= {*ours})
+    most_added = 1 if {*theirs} <= {*ours} else 0  # a column may have taken the renamed one's name
+    has_same_form = captured <= shape(ours) and len(ours) - len(theirs) <= most_added
     is_alike = (is_dropped and has_same_form) or bool(_overlap(shape(ours), captured))
     return new if captured and is_alike and (is_replaced or not {*ours} >= {*original.withheld}) else []
 

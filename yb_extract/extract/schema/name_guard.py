@@ -47,7 +47,6 @@ class NameGuard:
         self._connection: Connection | None = None
         self._digest = ""
         self._last = _Reading([], set())
-        self._writers: set[int] = set()
         self._captured: set[int] = set()
         """The tables at the last check. A later one has joined with its parents known."""
         self._after_beat = 0
@@ -68,8 +67,9 @@ class NameGuard:
         xids, self._recorder.written_xids = self._recorder.written_xids, deque()
         if self._heartbeat.arrived_beat >= self._after_beat:
             await self._read(connection)
+        writers = {xid for _, _, xid in self._last.names if xid}
         # A savepoint writes under an id of its own, which is later than its transaction's.
-        if renaming := {xid for writer in self._writers for xid in xids if not precedes(writer, xid)}:
+        if renaming := {xid for writer in writers for xid in xids if not precedes(writer, xid)}:
             await _wait_until_visible(connection, renaming)
             await self._read(connection)
         self._captured = set(self._recorder.state.tables)
@@ -86,7 +86,6 @@ class NameGuard:
             if change := self._change(reading):
                 raise Restart(f"{change}, which may change what is left out")
             self._digest, self._last = digest, reading
-            self._writers = {xid for _, _, xid in reading.names if xid}
 
     def _change(self, reading: _Reading) -> str | None:
         before, patterns_for = {id: name for id, name, _ in self._last.names}, self._exclusions.patterns_for
