@@ -19,6 +19,7 @@ from yb_extract.extract.commands.prompter import Prompter
 from yb_extract.extract.commands.register import replace_slot
 from yb_extract.extract.group import ExtractGroup
 from yb_extract.extract.recorder import Recorder
+from yb_extract.extract.schema.name_guard import UnseenRename
 from yb_extract.extract.session import Session
 from yb_extract.extract.slot import resume_checks
 from yb_extract.extract.status import Totals, absent_tables, describe_session
@@ -63,6 +64,7 @@ class ExtractProcess:
         """The latest session that opened the stream. The status is read from it."""
         self._waiting_for: str | None = None
         self._archiver: Archiver | None = None
+        self._unseen_renames: set[int] = set()
 
     def first_status(self) -> Status:
         last = read_status(self.folder.status) or Status(self._group.name)
@@ -145,12 +147,15 @@ class ExtractProcess:
             connections.callback(session.close)
             self._totals.begin_session(recorder, writer)
             try:
-                await session.start(slot)
-                self._session = session
+                await session.start(slot, self._unseen_renames)
+                self._session, self._unseen_renames = session, set()
                 source = f"{server.dialect} at {server.control.node}"
                 start = format_lsn(end.progress.resume_lsn)
                 log.info("%s streams slot %s of %s, from %s", group.name, slot.slot_name, source, start)
                 await session.run(interrupted, until_caught_up=self._until_caught_up)
+            except UnseenRename as unseen:
+                self._unseen_renames = unseen.ids
+                raise
             except YbxError as error:
                 if errors.is_about_dropped_table(error):
                     raise await resume_checks.explain_dropped_table(

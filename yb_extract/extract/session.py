@@ -7,11 +7,12 @@ path, and nothing from a broken transaction can linger in memory.
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from yb_extract.daemon.supervisor import Restart
 from yb_extract.errors import Problems
 from yb_extract.extract.choices_backup import ChoicesBackup
 from yb_extract.extract.group import ExtractGroup
@@ -45,6 +46,7 @@ from yb_extract.postgres.replication.stream import ReplicationStream
 from yb_extract.postgres.source_server import SourceServer
 from yb_extract.trail import format as fmt
 from yb_extract.trail.state import window_end_micros
+from yb_extract.trail.withheld_tables import read_withheld
 
 log = logging.getLogger(__name__)
 
@@ -80,12 +82,21 @@ class Session:
 
         self.eligibility = eligibility = Eligibility(settings, dialect, recorder.state)
         self.publisher = Publisher(recorder, eligibility, server)
-        self._relations = relations = RelationCache(states, eligibility, self.publisher.why_unpublished)
+        self._trail = group.trail
+        self._withheld = withheld = read_withheld(group.trail)
+        relations = RelationCache(states, eligibility, self.publisher.why_unpublished, withheld)
+        self._relations = relations
         catalog = eligibility.open_catalog()
         self.poller = poller = CatalogPoller(
             server, catalog, recorder, relations, self.publisher, barrier, eligibility
         )
-        self._name_guard = NameGuard(server, eligibility.exclusions, self.heartbeat, recorder)
+        self._name_guard = NameGuard(
+            server,
+            [*eligibility.exclusions.patterns, *withheld],
+            self.heartbeat,
+            recorder,
+            eligibility.tracker.lies_under,
+        )
         self._label_checker = LabelChecker(group.trail, states, barrier, poller)
 
         self._checks = checks = StreamChecks(recorder, group.name, heartbeat_oid, claimed)
@@ -127,8 +138,8 @@ class Session:
         announced = {id: display_name(r.schema, r.table) for id, r in self._relations.announced.items()}
         return announced | {id: table.layout.name for id, table in known.items()} | self._states.retired
 
-    async def start(self, slot: Slot) -> None:
-        """Apply what has changed since the last session, and open the stream."""
+    async def start(self, slot: Slot, unseen_renames: Collection[int]) -> None:
+        """Apply what has changed since the last session, and open the stream. See `UnseenRename`."""
         dialect, progress = self.server.dialect, self.recorder.resumed
         self._relations.retire_unselected()
         await self._name_guard.check()
@@ -136,6 +147,9 @@ class Session:
             self._apply_flags(await self._read_flags())
         catalog = await self.poller.read()
         self._relations.retire_newly_excluded()
+        if unseen_renames:
+            self._relations.retire_under(unseen_renames)
+            await self._name_guard.check()
         drift.check_skipped_tables(self._states.tables, catalog, self._operator_requests.tables_to_reload())
         self.poller.withdraw_structure()
         self.recorder.buffer.mark_boundary(progress)
@@ -197,7 +211,12 @@ class Session:
         )
 
     def _note_catalog_reading(self, local_micros: int) -> None:
-        """Tell readers that the trail now reflects a catalog reading that began at this time."""
+        """Tell readers that the trail now reflects a catalog reading that began at this time.
+
+        A Replicat with new statements waits for that, and from then on counts on unannounced names.
+        """
+        if read_withheld(self._trail) != self._withheld:
+            raise Restart("a Replicat has changed what it leaves out")
         self.recorder.buffer.append(fmt.CATALOG_READING.pack(fmt.READING, local_micros, self._owes_loads()))
 
     async def _confirm_all(self) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from yb_extract.errors import Code, YbxError, privacy
 from yb_extract.model.causes import GapCause
 from yb_extract.model.chars import decode_line, decode_message
 from yb_extract.model.layout import Column, Layout
+from yb_extract.model.names import Name
 from yb_extract.model.position import Position
 from yb_extract.model.row_codec import (
     MALFORMED_ROW,
@@ -58,6 +59,26 @@ class Boundary(Struct, frozen=True, gc=False):
         return time_from_micros(self.commit_micros)
 
 
+class UnannouncedNames(Struct, frozen=True, omit_defaults=True):
+    """Names that a table may already be under, though the stream has not shown the DDL."""
+
+    own: tuple[Name, ...] = field(name="own", default=())
+    """Its name in a schema that was renamed."""
+    parents: tuple[Name, ...] = field(name="parents", default=())
+    """The tables that it may be a partition of."""
+    ancestors: tuple[Name, ...] = field(name="ancestors", default=())
+    """The tables that it may inherit from."""
+
+    @property
+    def all(self) -> tuple[Name, ...]:
+        return *self.own, *self.parents, *self.ancestors
+
+    def __or__(self, other: "UnannouncedNames") -> "UnannouncedNames":
+        return UnannouncedNames(
+            self.own + other.own, self.parents + other.parents, self.ancestors + other.ancestors
+        )
+
+
 @final
 class TableEvent(Struct, frozen=True):
     """Something that happened to a whole table."""
@@ -91,6 +112,8 @@ class TableEvent(Struct, frozen=True):
     """The table's columns that the Extract leaves out."""
     made_from: "TableEvent | None" = None
     """For a Replicat's derived table: its source's event."""
+    unannounced: UnannouncedNames | None = None
+    """For a Replicat that keeps something back under one of these names."""
 
     @property
     def is_drop(self) -> bool:

@@ -22,10 +22,12 @@ from yb_extract.replicat.derived_tables import MappingStage
 from yb_extract.replicat.escapes import Escapes
 from yb_extract.replicat.failed_row import FailedRow
 from yb_extract.replicat.group import ReplicatGroup
+from yb_extract.replicat.later_blocks import await_catalog_reading
 from yb_extract.replicat.prefetch import PrefetchedBlock, Prefetcher
 from yb_extract.replicat.skipping import SkippedSpan, without_skipped
 from yb_extract.replicat.table_condition import as_gap
 from yb_extract.replicat.target import FollowsStructure, KeepsRefusedRows, StoredPosition, Target
+from yb_extract.replicat.unannounced_moves import MovingTables
 from yb_extract.replicat.whole_rows import WholeRowStage
 from yb_extract.rowstore.store import remove_store
 from yb_extract.trail import Position, TableEvent
@@ -33,6 +35,7 @@ from yb_extract.trail.file import TrailFile, newest_header
 from yb_extract.trail.reader_checkpoints import read_reader_checkpoint, save_reader_checkpoint
 from yb_extract.trail.reader_requests import CatalogReadingWait, ask_for_loads
 from yb_extract.trail.state import TableState
+from yb_extract.trail.withheld_tables import save_withheld
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,7 @@ class Delivery:
         self._open_records = self._delivered_micros = 0
         self._whole_rows: WholeRowStage | None = None
         self._mapping: MappingStage | None = None
+        self._moving: MovingTables | None = None
         self._spans: list[SkippedSpan] = []
         self.target = target
         self.committed: Position | None = None
@@ -78,8 +82,8 @@ class Delivery:
         """Deliver until interrupted, or until the target has every commit up to `catch_up_to_micros`."""
         try:
             await self._open()
-            await self._open_escapes()
-            if await self._open_row_store(interrupted):
+            await self._open_escapes(interrupted)
+            if not interrupted.is_set() and await self._open_row_store(interrupted):
                 await self._serve_requests()
                 await self._open_mapping()
                 await self._advance_checkpoint()
@@ -200,13 +204,27 @@ class Delivery:
             with TrailFile(replicat.trail, oldest) as file:
                 self._stale_announcement = Position(oldest, file.first_offset, 0)
 
-    async def _open_escapes(self) -> None:
-        """Begin to follow the tables' names, unless an earlier session with the same file has."""
-        memory = self.target.memory
-        if not (memory.escapes and memory.escapes.replicat is self._replicat):
-            escapes = Escapes(self._replicat, self.target.derivations().values())
-            await asyncio.to_thread(escapes.start, self.committed)
+    async def _open_escapes(self, interrupted: asyncio.Event) -> None:
+        """Begin to follow the tables' names, unless an earlier session with the same file has.
+
+        A new statement may have a name that is not in the trail yet, so it waits for a catalog reading.
+        """
+        memory, replicat, position = self.target.memory, self._replicat, self.committed
+        is_known = memory.escapes and memory.escapes.replicat is replicat
+        escapes = (is_known and memory.escapes) or Escapes(replicat, self.target.derivations().values())
+        await asyncio.to_thread(save_withheld, replicat.trail, replicat.name, escapes.guards.patterns)
+        if not is_known:
+            if escapes.has_new_statements(position):
+                self.waiting_for = "the Extract's next catalog reading, to check its new statements"
+                await await_catalog_reading(replicat.trail, interrupted)
+                self.waiting_for = None
+            if interrupted.is_set():
+                return
+            await asyncio.to_thread(escapes.start, position)
             memory.escapes = escapes
+        if escapes.guards.patterns:
+            last_events = await asyncio.to_thread(replicat.last_events, position) if position else {}
+            self._moving = MovingTables(replicat.routes, last_events.values())
 
     async def _open_row_store(self, interrupted: asyncio.Event) -> bool:
         """Bring the row store, if one is needed, to the target's position. Return False if interrupted."""
@@ -295,6 +313,8 @@ class Delivery:
         if self._is_whole and (needs_own_commit or is_grouped != self._has_grouped_events):
             await self._commit()
         self._has_grouped_events = is_grouped
+        if self._moving:
+            items = self._moving.without_their_rows(items)
         if self._mapping:  # in a thread, since the target's last script may need the loop
             items = await asyncio.to_thread(self._mapping.derive, items)
         if self._failed_row:

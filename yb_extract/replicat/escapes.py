@@ -39,10 +39,14 @@ class Escapes:
         self._statements += (
             (m.source, crc32(str(m.rows).encode())) for m in replicat.settings.maps if m.rows
         )
-        self._guards = PatternSet(pattern for pattern, _ in self._statements)
+        self.guards = PatternSet(pattern for pattern, _ in self._statements)
         self._structure = Structure()
         self._relatives = Relatives(replicat)
         self._memory = self._saved = EscapeMemory()
+
+    def has_new_statements(self, position: Position | None) -> bool:
+        saved = read_memory(self.replicat.folder.escapes).guards if position else ()
+        return any((str(pattern), rules) not in saved for pattern, rules in self._statements)
 
     def start(self, position: Position | None) -> None:
         """Check the statements against the tables at the target's position, and new ones against the rest."""
@@ -153,7 +157,7 @@ class Escapes:
             away.pop(relation_id, None)
         elif event.cause is GapCause.DROPPED:
             away.pop(relation_id, None)
-        elif is_captured and known and self._guards.matching(known[1].lineage):
+        elif is_captured and known and self.guards.matching(known[1].lineage):
             away[relation_id] = known
         self._note_layout(event)
 

@@ -1,11 +1,16 @@
 """Looks at the trail beyond a Replicat's position, for DDL that the stream shows late or not at all."""
 
+import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
+from yb_extract.errors import YbxError
 from yb_extract.model.names import Name
+from yb_extract.replicat.later_structure import RESTART_SECONDS
 from yb_extract.replicat.prefetch import PrefetchedBlock, Prefetcher
 from yb_extract.trail import Position, TableEvent
+from yb_extract.trail.file import TrailFile
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.reader_requests import CatalogReadingWait
 
@@ -26,6 +31,25 @@ async def find_block(
             if not block.items and time.monotonic() > deadline:
                 break
     return None
+
+
+async def await_catalog_reading(trail: TrailLocation, interrupted: asyncio.Event) -> None:
+    """Wait for the Extract's next catalog reading, unless it has stopped or writes nothing for a while."""
+    barrier = CatalogReadingWait(time.time_ns() // 1000, awaits_loads=False)
+    reached, deadline = None, 0.0
+    with suppress(YbxError):  # the delivery stops at the damage, and says why
+        async with Prefetcher(trail, await asyncio.to_thread(_newest_file_start, trail), barrier) as blocks:
+            async for block in blocks:
+                if block.items or block.commit_micros != reached:
+                    reached, deadline = block.commit_micros, time.monotonic() + RESTART_SECONDS
+                if interrupted.is_set() or time.monotonic() > deadline:
+                    return
+
+
+def _newest_file_start(trail: TrailLocation) -> Position:
+    sequence = max(trail.sequences(), default=0)
+    with TrailFile(trail, sequence) as file:
+        return Position(sequence, file.first_offset, 0)
 
 
 async def gets_name(

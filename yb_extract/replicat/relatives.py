@@ -107,7 +107,12 @@ class Relatives:
         if not (withholds or self._routes.excludes(parent)) or guard in self._guards.get(shape, ()):
             return None
         self._guards.setdefault(shape, []).append(guard)
-        tables = self._by_wildcard.get(shape, {}).items()
+        tables = (
+            (name, parents)
+            for columns, found in self._by_wildcard.items()
+            for name, parents in found.items()
+            if _may_have_had(shape, columns, parents)
+        )
         return next(filter(None, (self._escape(name, parents, guard) for name, parents in tables)), None)
 
     def _lookalike(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
@@ -116,7 +121,8 @@ class Relatives:
         found = [self._guard(shape, parent, name[0]) for parent in parents]
         if shape and routes.copies(name, parents) and not any(map(routes.is_chosen, (name, *parents))):
             self._shapes[name], self._by_wildcard.setdefault(shape, {})[name] = shape, parents
-            found += (self._escape(name, parents, guard) for guard in self._guards.get(shape, ()))
+            alike = (guards for its, guards in self._guards.items() if _may_have_had(its, shape, parents))
+            found += (self._escape(name, parents, guard) for guards in alike for guard in guards)
         return next(filter(None, found), None)
 
     def _escape(self, name: Name, parents: tuple[Name, ...], guard: _Guard) -> YbxError | None:
@@ -133,6 +139,11 @@ class Relatives:
             f"for it too; or, to deliver it, a MAP that names {display_name(*(name, *parents)[-1])}"
         )
         return escape("table", name, keyword, guard.parent, fix)
+
+
+def _may_have_had(shape: _Shape, columns: _Shape, parents: tuple[Name, ...]) -> bool:
+    """Whether a table has the columns `shape`. One that is no partition may have gained more since DETACH."""
+    return columns == shape or (len(shape) > 1 and not parents and columns > shape)
 
 
 def escape(what: str, name: Name, keyword: str, other: Name, fix: str) -> YbxError:

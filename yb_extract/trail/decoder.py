@@ -158,7 +158,9 @@ def _event(op: EventOp, position: Position, table: Table, micros: int, reason: s
     event = TableEvent(op, position, table.layout, time, reason, table.state, table.partition_of)
     cause, captured = table.cause if op == "gap" else None, table.layout.column_names
     withheld = tuple(c for c in table.source.columns if c.name not in captured) if table.source else ()
-    return replace(event, cause=cause, relation_id=table.relation_id, withheld=withheld)
+    return replace(
+        event, cause=cause, relation_id=table.relation_id, withheld=withheld, unannounced=table.unannounced
+    )
 
 
 def announce(state: TrailState, sequence: int, offset: int, micros: int, why: str = "") -> list[TrailItem]:

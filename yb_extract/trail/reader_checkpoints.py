@@ -13,6 +13,7 @@ from yb_extract.model.position import Position
 from yb_extract.trail.file import missing_file, trail_id_at
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.lost_positions import rejoin_sequence
+from yb_extract.trail.withheld_tables import save_withheld
 
 _READER_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _SAVED_POSITION = re.compile(rb"([0-9]{9}):([0-9]{12}):([0-9]{7}) ([0-9a-f]*)\n")
@@ -47,6 +48,7 @@ def save_reader_checkpoint(location: TrailLocation, reader: str, position: Posit
 
 def remove_reader_checkpoint(location: TrailLocation, reader: str) -> None:
     location.storage.delete(checkpoint_path(location, reader))
+    save_withheld(location, reader, ())
 
 
 def read_reader_checkpoint(location: TrailLocation, reader: str) -> ReaderCheckpoint | None:

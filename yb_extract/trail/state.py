@@ -10,6 +10,7 @@ from msgspec.structs import force_setattr, replace
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
+from yb_extract.model.records import UnannouncedNames
 from yb_extract.model.structure import SchemaObject, Structure
 
 Key = tuple[str, ...]
@@ -159,7 +160,8 @@ class Fingerprint(Struct, frozen=True):
     """Like `column_versions`, but VACUUM FULL leaves it as it is. A change of type does not."""
     schema_id: int = field(name="schema_id", default=0)
     parent_ids: tuple[int, ...] = field(name="parent_ids", default=())
-    """The OIDs of its schema and of the tables that it is a partition of. They show those ones' renames."""
+    inherited_ids: tuple[int, ...] = field(name="inherited_ids", default=())
+    """The OIDs of its schema and of its partitioned and inheritance parents. They outlast renames."""
 
 
 class Table(Struct, frozen=True):
@@ -195,6 +197,8 @@ class Table(Struct, frozen=True):
     """It left by `table remove`, on a server where that is the step before DROP TABLE."""
     skipped: tuple[str, ...] = field(name="skipped", default=())
     """The operations that the Extract's switches leave out, and `transaction` under FILTERTABLE."""
+    unannounced: UnannouncedNames | None = field(name="unannounced", default=None)
+    """It is set only if a reader keeps something back under one of them. A catalog reading clears it."""
 
     def __post_init__(self) -> None:
         if self.cause is None:
@@ -302,6 +306,8 @@ class TableTracking(Struct, frozen=True):
     """Pairs of a schema's OID and a past or present name of it, where an exclusion or list may need it."""
     exclusions: tuple[str, ...] = field(name="exclusions", default=())
     """The file's exclusions, so that a start can tell which are new."""
+    dropped: tuple[TrackedTable, ...] = field(name="dropped", default=())
+    """The latest dropped tables that had something left out. A dump may bring one back under any name."""
 
 
 class Choices(Struct, frozen=True, tag="choices"):

@@ -9,8 +9,6 @@ from tests.support.extract import Extract
 from tests.support.servers import quick_postgres
 from tests.support.sources import Source
 from tests.support.waiting import wait_for
-from yb_extract.trail.location import TrailLocation
-from yb_extract.trail.recovery import find_end
 
 
 def sent(extract):
@@ -38,43 +36,6 @@ def test_a_backlog_in_an_excluded_schema(postgres, pg_extract, move, then):
     pg_extract.catch_up()
     assert "secret" not in sent(pg_extract)
     assert ("earlier" in sent(pg_extract)) == (move != RENAME), "the stream shows when a table moves"
-
-
-def test_a_table_that_is_captured_whole_may_be_rebuilt_beside_a_filtered_one(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, name text); CREATE TABLE tags (LIKE o INCLUDING ALL)")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, WHERE (id > 5);").catch_up()
-    postgres.sql("CREATE TABLE n (LIKE tags INCLUDING ALL); INSERT INTO n VALUES (1, 'wanted')")
-    postgres.sql("DROP TABLE tags; ALTER TABLE n RENAME TO tags")
-    pg_extract.catch_up()
-    assert "wanted" in sent(pg_extract)
-
-
-def test_a_short_lived_partition_of_a_filtered_table_waits(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (region text, day int, PRIMARY KEY (region, day)) PARTITION BY LIST (day)")
-    postgres.sql("CREATE TABLE o1 PARTITION OF o FOR VALUES IN (1)")
-    lines = "INITIALLOAD\nTABLE public.*;\nTABLE public.o, WHERE (region = 'EU');"
-    pg_extract.register(lines).catch_up()
-    postgres.sql(
-        "CREATE TABLE o2 PARTITION OF o FOR VALUES IN (2)",
-        "INSERT INTO o VALUES ('secret', 2), ('EU', 2)",
-        "ALTER TABLE o DETACH PARTITION o2",
-    )
-    assert "a copy of public.o, which is filtered" in pg_extract.catch_up().output
-    pg_extract.configure(f"{lines}\nTABLE public.o2, WHERE (region = 'EU');").catch_up()
-    assert "EU" in sent(pg_extract)
-    assert "secret" not in sent(pg_extract)
-
-
-def test_a_waiting_partition_that_has_gained_a_column_is_not_taken_for_a_new_table(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (region text, day int, PRIMARY KEY (region, day)) PARTITION BY LIST (day)")
-    postgres.sql("CREATE TABLE o1 PARTITION OF o FOR VALUES IN (1)")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, WHERE (region = 'EU');").catch_up()
-    postgres.sql(
-        "CREATE TABLE o2 PARTITION OF o FOR VALUES IN (2); INSERT INTO o VALUES ('secret', 2)",
-        "ALTER TABLE o DETACH PARTITION o2; ALTER TABLE o2 ADD archived date",
-    )
-    assert "a copy of public.o, which is filtered" in pg_extract.catch_up().output
-    assert "secret" not in sent(pg_extract)
 
 
 @pytest.mark.parametrize("line", ["TABLEEXCLUDE vault.*;", "TABLE vault.*, COLSEXCEPT (card);"])
@@ -209,21 +170,6 @@ def test_a_parent_that_is_captured_in_part_is_not_green(postgres, pg_extract, ta
     pg_extract.configure("TABLE public.*;\nTABLEEXCLUDE public.late;").catch_up()
 
 
-def test_a_new_parent_that_takes_a_captured_tables_name_is_judged_as_a_copy(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, card text DEFAULT 'secret')")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
-    postgres.sql("CREATE TABLE t (LIKE o INCLUDING ALL)")
-    pg_extract.catch_up()
-    postgres.sql(
-        "ALTER TABLE t RENAME TO t_old",
-        "CREATE TABLE t (LIKE o INCLUDING DEFAULTS, PRIMARY KEY (id)) PARTITION BY RANGE (id)",
-    )
-    pg_extract.catch_up()
-    structure = find_end(TrailLocation(pg_extract.trail)).state.structure
-    assert ("public", "t") in structure.tables
-    assert not any("secret" in subject.definition for subject in structure)
-
-
 @pytest.mark.parametrize("line", ["SCHEMAEXCLUDE vault", "TABLE vault.*, MASK (card = NULL);"])
 @pytest.mark.parametrize(
     ("schema", "then"), [("old", "SELECT"), ("old", "DROP TABLE vault.o"), ("new", "SELECT")]
@@ -253,61 +199,68 @@ def test_a_first_exclusion_reaches_a_dropped_table_of_a_renamed_schema(postgres,
     assert "secret" not in sent(pg_extract)
 
 
-@pytest.mark.parametrize("name", ["o", "n"])
-def test_a_replacement_with_a_withheld_column_under_a_new_name_waits(postgres, pg_extract, name):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, card text)")
-    lines = "INITIALLOAD\nTABLE public.*;\nTABLE public.{}, COLSEXCEPT ({});"
-    pg_extract.register(lines.format("o", "card")).catch_up()
-    postgres.sql(
-        "INSERT INTO o VALUES (1, 2, 'secret'); ALTER TABLE o RENAME card TO pan",
-        "ALTER TABLE o RENAME TO was",
-        f"CREATE TABLE {name} (LIKE was INCLUDING ALL); INSERT INTO {name} TABLE was; DROP TABLE was",
-    )
-    assert f"public.{name} cannot be captured" in pg_extract.catch_up(expect=(0, 3)).output
-    pg_extract.configure(lines.format(name, "pan")).catch_up()
-    assert pg_extract.copies()["public", name].rows() == [{"id": "1", "total": "2"}]
-    assert "secret" not in sent(pg_extract)
+TREES = (
+    "CREATE SCHEMA app; CREATE TABLE app.t (id int PRIMARY KEY, card text, note text)",
+    "CREATE TABLE o (id int PRIMARY KEY, card text, day int) PARTITION BY RANGE (id)",
+    "CREATE TABLE o1 PARTITION OF o DEFAULT",
+    "CREATE TABLE base (id int PRIMARY KEY, card text, kind int)",
+    "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (base)",
+    "CREATE TABLE vault_tree (LIKE app.t INCLUDING ALL) PARTITION BY RANGE (id)",
+    "CREATE TABLE vault_base (id int PRIMARY KEY, card text)",
+)
+WRITE = "INSERT INTO {} VALUES (1, 'secret')"
 
 
-COPY = "CREATE TABLE {1} (LIKE {0} INCLUDING ALL); INSERT INTO {1} TABLE {0}"
-REBUILD = f"{COPY}; DROP TABLE {{0}}"
-
-
+@pytest.mark.parametrize("rule", ["TABLEEXCLUDE {};", "TABLE {}, COLSEXCEPT (card);"])
 @pytest.mark.parametrize(
-    "steps",
+    ("move", "table", "then"),
     [
-        [f"ALTER TABLE o ADD card text; {REBUILD.format('o', 'n')}; ALTER TABLE n RENAME TO o"],
-        [f"ALTER TABLE o DROP fee; {REBUILD.format('o', 'n')}"],
-        [f"{COPY.format('o', 'n')}; ALTER TABLE o DROP pan"],
-        [REBUILD.format("o", "n"), REBUILD.format("n", "m")],
-        [REBUILD.format("o", "n"), COPY.format("n", "m")],
-        [REBUILD.format("o", "n"), "CREATE TABLE m (PRIMARY KEY (id)) INHERITS (n); INSERT INTO m TABLE n"],
+        ("ALTER TABLE o RENAME TO vault", "o1", "ALTER TABLE vault DETACH PARTITION o1"),
+        ("ALTER TABLE base RENAME TO vault", "child", "DROP TABLE child"),
+        ("ALTER TABLE base RENAME TO vault", "child", "ALTER TABLE child NO INHERIT vault"),
+        ("ALTER TABLE vault_tree ATTACH PARTITION app.t DEFAULT", "app.t", "DROP TABLE app.t"),
+        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "DROP TABLE app.t"),
+        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "ALTER TABLE app.t NO INHERIT vault_base"),
+        (RENAME, "vault.t", "ALTER TABLE vault.t SET SCHEMA public"),
     ],
 )
-def test_a_withheld_column_that_is_renamed_and_copied_unseen(postgres, pg_extract, steps):
-    postgres.sql("CREATE TABLE k (id int PRIMARY KEY)")
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, fee int, card text)")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
-    postgres.sql("INSERT INTO o VALUES (1, 2, 3, 'secret'); ALTER TABLE o RENAME card TO pan")
-    for step in steps:
-        postgres.sql(step)
-        assert "which pan may be" in pg_extract.catch_up(expect=(0, 3)).output
+def test_the_backlog_of_a_table_that_has_moved_on(postgres, pg_extract, rule, move, table, then):
+    postgres.sql(*TREES)
+    lines = "\n".join(map(rule.format, ["vault.*", "public.vault*"]))
+    pg_extract.register(f"INITIALLOAD\nTABLE *.*;\n{lines}").catch_up()
+    postgres.sql("INSERT INTO app.t VALUES (0, 'earlier')", move, WRITE.format(table), then)
+    for _ in range(2):
+        pg_extract.catch_up(expect=(0, 3))
     assert "secret" not in sent(pg_extract)
 
 
-def test_a_table_statement_releases_a_replacement(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, total int, card text)")
-    lines = "INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);"
-    pg_extract.register(lines).catch_up()
-    postgres.sql("DROP TABLE o; CREATE TABLE n (id int PRIMARY KEY, total int, fee int)")
-    assert "which fee may be" in pg_extract.catch_up().output
-    pg_extract.configure(f"{lines}\nTABLE public.n;").catch_up()
-    pg_extract.assert_equal("n")
-
-
-def test_everyday_columns_make_no_table_a_dropped_ones_replacement(postgres, pg_extract):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, name text, card text)")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLE public.o, COLSEXCEPT (card);").catch_up()
-    postgres.sql("DROP TABLE o; CREATE TABLE p (id int PRIMARY KEY, name text, price int, sku text)")
+def test_a_dropped_table_keeps_its_backlog_if_no_restricted_table_can_have_been_its_parent(
+    postgres, pg_extract
+):
+    postgres.sql(*TREES, "CREATE TABLE vault_o (LIKE o) PARTITION BY RANGE (id)")
+    pg_extract.register("TABLE *.*;\nTABLEEXCLUDE public.vault*;").catch_up()
+    postgres.sql("INSERT INTO o VALUES (1, 'of o')", "INSERT INTO child VALUES (1, 'of child')")
+    postgres.sql("DROP TABLE o1, child")
     pg_extract.catch_up()
-    pg_extract.assert_equal("p")
+    assert "of o" in sent(pg_extract)
+    assert "of child" in sent(pg_extract)
+
+
+def test_a_rename_that_waits_for_the_extract_as_its_standby(tmp_path):
+    with quick_postgres(synchronous_standby_names="*", synchronous_commit="local") as server:
+        source = Source(server.url)
+        source.sql("CREATE SCHEMA app; CREATE TABLE app.o (id int PRIMARY KEY, card text)")
+        source.sql("CREATE TABLE marks (id int PRIMARY KEY)")
+        extract = Extract(tmp_path, source).register("TABLE *.*;\nSCHEMAEXCLUDE vault")
+        try:
+            extract.start()
+            source.sql("INSERT INTO app.o VALUES (1, 'earlier')")
+            extract.wait_for_records(1, "insert")
+            with psycopg.connect(source.url, autocommit=True) as session:
+                rows = "INSERT INTO vault.o VALUES (2, 'secret'); INSERT INTO marks VALUES (1)"
+                session.execute(f"SET synchronous_commit = on; BEGIN; {RENAME}; {rows}; END")
+            extract.wait_for_records(1, "insert", table="marks")
+            assert "secret" not in sent(extract)
+        finally:
+            extract.kill()
+            source.close()

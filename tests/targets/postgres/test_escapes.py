@@ -185,6 +185,8 @@ def test_after_an_edit_that_keeps_the_pattern(pg_replicat, statement):
     "changes",
     [
         "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2",
+        "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2;"
+        "ALTER TABLE p2 ADD n int",
         "CREATE TABLE p2 (LIKE o INCLUDING ALL); INSERT INTO p2 VALUES (1, 'secret')",
         "CREATE TABLE p2 PARTITION OF o DEFAULT; {}; ALTER TABLE o DETACH PARTITION p2;"
         "CREATE TABLE pa (LIKE o) PARTITION BY LIST (id); ALTER TABLE pa ATTACH PARTITION p2 DEFAULT",

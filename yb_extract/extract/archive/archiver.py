@@ -15,6 +15,7 @@ from yb_extract.trail.reader_checkpoints import reader_names
 from yb_extract.trail.reader_requests import fetch_requests
 from yb_extract.trail.retention import first_needed_in_archive
 from yb_extract.trail.state import Progress
+from yb_extract.trail.withheld_tables import fetch_withheld
 
 log = logging.getLogger(__name__)
 
@@ -160,6 +161,7 @@ class Archiver:
     def _take_requests(self) -> None:
         is_first = self.readers is None
         if names := fetch_requests(self._archive, self._uploader.local, is_thorough=is_first):
+            fetch_withheld(self._archive, self._uploader.local)
             self._asked_at = time.monotonic()
             answer = Answer(self._offered.place[0], time.time_ns() // 1000)
             answers = self._answers | dict.fromkeys(names, answer)
@@ -172,5 +174,6 @@ class Archiver:
             if manifest.files and manifest.files[0].sequence < first:
                 needed = first_needed_in_archive(self._archive)
                 self._first_sequence = min(first, manifest.end[0], first if needed is None else needed)
+            fetch_withheld(self._archive, self._uploader.local)
             self.readers = reader_names(self._archive)
             self._local_first_sequence, self._readers_read_at = first, now

@@ -19,6 +19,7 @@ from yb_extract.trail.archive.uploader import NeedsTakeOver, Uploader
 from yb_extract.trail.file import TrailFile
 from yb_extract.trail.location import TrailLocation
 from yb_extract.trail.recovery import TrailEnd, find_end
+from yb_extract.trail.withheld_tables import fetch_withheld
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ async def start_archiver(group: ExtractGroup, *, take_over: bool) -> Archiver | 
     if not (uploader := await asyncio.to_thread(_open, group)):
         return None
     try:
+        await asyncio.to_thread(fetch_withheld, TrailLocation(uploader.prefix), group.trail)
         await asyncio.to_thread(uploader.check)
     except NeedsTakeOver:
         if not take_over:

@@ -62,11 +62,14 @@ class Projections:
         )
         return self._aliases
 
-    def lists(self, lineage: Sequence[Name]) -> ColumnLists | None:
+    def lists(self, lineage: Sequence[Name], ancestors: Iterable[Name] = ()) -> ColumnLists | None:
+        """Return what applies to a table. It borrows the lists of `ancestors`, as well as its known ones."""
         if not self._rules:
             return None
         family = self._family(lineage)
-        lenders = self._family(sorted({lender for name in family for lender in self.lenders.get(name, ())}))
+        lenders = self._family(
+            sorted({*ancestors, *(n for name in family for n in self.lenders.get(name, ()))})
+        )
         rules = self._rules.matching(family)
         borrowed = [r for r in self._rules.matching(lenders) if r.filtering_columns and r not in rules]
         if not (rules or borrowed):

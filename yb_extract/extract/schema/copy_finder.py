@@ -6,8 +6,16 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from yb_extract.extract.schema.exclusions import Exclusions
-from yb_extract.extract.schema.lookalike_tables import CapturedShapes, Originals, perhaps_renamed, shape
+from yb_extract.extract.schema.lookalike_tables import (
+    CapturedShapes,
+    Originals,
+    Shape,
+    perhaps_renamed,
+    shape,
+)
 from yb_extract.trail.state import TrackedTable
+
+_MOST_DROPPED = 200
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,10 @@ class TrackedTables:
 class CopyFinder:
     """Remembers the columns of the captured tables, since a likeness to those is no sign of a copy."""
 
-    def __init__(self, exclusions: Exclusions) -> None:
+    def __init__(self, exclusions: Exclusions, dropped: tuple[TrackedTable, ...]) -> None:
         self._exclusions = exclusions
+        self.dropped = dropped
+        """The latest dropped tables that had something left out, one for each set of columns."""
         self._captured = CapturedShapes()
         self._unfiltered = CapturedShapes()
         """The columns of the tables that are or were captured with all their rows."""
@@ -52,15 +62,28 @@ class CopyFinder:
         if not self._exclusions.filtering(table.was):
             self._unfiltered.add(table.columns, ())
 
+    def note_dropped(self, tables: Iterable[TrackedTable]) -> None:
+        is_restricted, latest = self._exclusions.is_restricted, dict[Shape, TrackedTable]()
+        for table in (*self.dropped, *tables):
+            if table.columns and any(map(is_restricted, (*table.was, *table.child_of, *table.copy_of))):
+                latest.setdefault(shape(table.columns), table)
+        self.dropped = tuple(latest.values())[-_MOST_DROPPED:]
+
+    def _originals(self, tables: Collection[TrackedTable]) -> tuple[Originals, Originals]:
+        """Index the tables that are excluded or have withheld columns, and those that are filtered."""
+        exclusions = self._exclusions
+        chosen, lists_any = exclusions.selection.chosen, exclusions.projections.lists_any
+        excluded = (t for t in tables if exclusions.excluded_among(t.was) and not chosen.get(t.name))
+        return (
+            Originals(excluded, (t for t in tables if t.withheld), self._captured, lists_any),
+            Originals((t for t in tables if exclusions.filtering(t.was)), (), self._unfiltered, lists_any),
+        )
+
     def marked(self, new: Iterable[tuple[TrackedTable, bool]], tables: TrackedTables) -> list[TrackedTable]:
         """Return the new tables that get a mark. Each is given with whether a query may have made it."""
-        exclusions, known, result = self._exclusions, tables.in_every_form(), []
-        chosen, lists_any = exclusions.selection.chosen, exclusions.projections.lists_any
-        excluded = (t for t in known if exclusions.excluded_among(t.was) and not chosen.get(t.name))
-        originals = Originals(excluded, (t for t in known if t.withheld), self._captured, lists_any)
-        filtered = Originals(
-            (t for t in known if exclusions.filtering(t.was)), (), self._unfiltered, lists_any
-        )
+        exclusions, result = self._exclusions, []
+        originals, filtered = self._originals(tables.in_every_form())
+        once_withheld, once_filtered = self._originals(self.dropped)
         bereft = tables.that_lost_a_withheld_column()
         undecided = (*tables.gone, *(tables.now[id] for id in tables.undecided))
         waiting = {name for table in undecided for name in table.suspect_columns}
@@ -69,11 +92,11 @@ class CopyFinder:
             for old in bereft:
                 suspects.update(perhaps_renamed(plain, old, is_dropped=old.relation_id not in tables.now))
             table = replace(plain, suspect_columns=tuple(sorted(suspects)))
-            alike = filtered.of(table, is_from_query=is_from_query)
+            alike = filtered.of(table, is_from_query=is_from_query) or once_filtered.wholly_in(table)
             like = exclusions.filtering(name for original in alike for name in original.was)
             if like and not exclusions.filtering(table.was):
                 table = replace(table, like_filtered=(like,))
-            if found := originals.of(table, is_from_query=is_from_query):
+            if found := originals.of(table, is_from_query=is_from_query) or once_withheld.wholly_in(table):
                 names = {name for o in found for name in (*o.was, *o.child_of, *o.copy_of)}
                 is_partial = any(not shape(table.columns) >= shape(original.columns) for original in found)
                 table = replace(

@@ -53,7 +53,7 @@ class DefinitionWriter:
         known = self._states.tables[table.relation_id]
         table = self._with_switches(table)
         if table.skipped != known.skipped and table.layout.number == known.layout.number:
-            table = replace(table, layout=replace(table.layout, number=known.layout.number + 1, changes=()))
+            table = replace(table, layout=renumbered(table.layout))
         table = self._states.update_definition(table)
         if not (reason := projection.hiding(known, table) or doubt):
             return table
@@ -75,6 +75,11 @@ class DefinitionWriter:
         if (skipped, keeps_rows) == (table.skipped, table.layout.keeps_rows):
             return table
         return replace(table, skipped=skipped, layout=replace(table.layout, keeps_rows=keeps_rows))
+
+
+def renumbered(layout: Layout) -> Layout:
+    """Return the same layout under its next number. Readers see no update of a table that lacks one."""
+    return replace(layout, number=layout.number + 1, changes=())
 
 
 def _with_unknown_old_rows(layout: Layout) -> Layout:

@@ -31,6 +31,7 @@ class Exclusions:
         self._excluded = selection.excluded
         self._rules = [rule for rule in rules if rule.filtering_columns or rule.filters]
         self._restricting = PatternSet([*self._excluded.patterns, *(rule.pattern for rule in self._rules)])
+        self.patterns = self._restricting.patterns
         self._filtered = PatternSet(rule.pattern for rule in self._rules if rule.filters)
         self.is_used = bool(self._restricting.patterns)
         self.proven: set[str] = set()
@@ -41,12 +42,6 @@ class Exclusions:
     def is_restricted(self, name: Name) -> bool:
         """Whether an exclusion or a column list matches this name."""
         return self._restricting.matches(name)
-
-    def patterns_for(self, name: tuple[str, ...]) -> set[TablePattern]:
-        """Return the exclusions and column lists that match a table's name, or tables of a schema."""
-        if len(name) == 1:
-            return {pattern for pattern in self._restricting.patterns if pattern.matches_schema(name[0])}
-        return set(self._restricting.matching([(name[0], name[1])]))
 
     def idle_exclusions(self) -> list[TablePattern]:
         """Return the exclusions of a single table that have never matched it."""
@@ -123,7 +118,7 @@ class Exclusions:
             yield Obstacle(reason, f"exclude it, or {name_it}, with a list of its own if it needs one")
         is_released = is_added or (is_named and not lists)
         suspects = [] if is_released else [name for name in table.suspect_columns if name in table.columns]
-        if suspects and not (lists and lists.hidden(suspects)):
+        if suspects := [name for name in suspects if not lists or lists.lets_through(name)]:
             shown = " or ".join(map(display_name, suspects))
             reason = f"it resembles a table that has lost a withheld column, which {shown} may be"
             yield Obstacle(reason, f"put that into a column list for it, or {self.release(table.name)}")

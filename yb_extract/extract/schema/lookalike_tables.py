@@ -32,6 +32,10 @@ def shape(columns: Iterable[str]) -> Shape:
     return frozenset(name.casefold() for name in columns if name)
 
 
+def has_data(columns: Shape) -> bool:
+    return not all(map(_BOOKKEEPING.fullmatch, columns))
+
+
 @dataclass
 class CapturedShapes:
     """The column names of the captured tables. A likeness that these share too is no sign of a copy."""
@@ -85,13 +89,17 @@ class Originals:
         found += [self._lender(table, columns, name, is_from_query=is_from_query) for name in let_out]
         return [original for original in found if original and original.relation_id != table.relation_id]
 
+    def wholly_in(self, table: TrackedTable) -> list[TrackedTable]:
+        """Return those of the tables that it may be a copy of whose columns it has, every one."""
+        found = self.of(table, is_from_query=False)
+        return [original for original in found if shape(original.columns) <= shape(table.columns)]
+
     def _may_select(self, columns: Shape, theirs: Shape) -> bool:
         """Whether a query may have selected `columns` from a table with the columns `theirs`.
 
         An exact match of a captured table's columns counts only if `theirs` has all of them.
         """
-        shares_data = not all(map(_BOOKKEEPING.fullmatch, columns & theirs))
-        return shares_data and (columns <= theirs or columns not in self._captured.shapes)
+        return has_data(columns & theirs) and (columns <= theirs or columns not in self._captured.shapes)
 
     def _lender(
         self, table: TrackedTable, columns: Shape, name: str, *, is_from_query: bool

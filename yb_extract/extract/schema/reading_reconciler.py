@@ -12,7 +12,13 @@ from msgspec.structs import replace
 
 from yb_extract.errors import Code
 from yb_extract.extract.schema import layouts, projection
-from yb_extract.extract.schema.definition_writer import JOINED, NOT_SELECTED, DefinitionWriter, successor
+from yb_extract.extract.schema.definition_writer import (
+    JOINED,
+    NOT_SELECTED,
+    DefinitionWriter,
+    renumbered,
+    successor,
+)
 from yb_extract.extract.schema.eligibility import Eligibility
 from yb_extract.extract.schema.renames import Lineage, Renames, lineage_at_rename
 from yb_extract.extract.table_states import TableStates
@@ -242,21 +248,23 @@ class ReadingReconciler:
         if has_same_rows:
             known = replace(known, fingerprint=replace(known.fingerprint, storage=entry.fingerprint.storage))
         if (lasting := layouts.lasting_unique_keys(known, entry)) != known.layout.unique_keys:
-            without = replace(known.layout, number=known.layout.number + 1, changes=(), unique_keys=lasting)
+            without = replace(renumbered(known.layout), unique_keys=lasting)
             known = self._states.update_definition(replace(known, layout=without))
         lists = self._projections.lists(entry.lineage)
         found = _catalog_layout(entry, lists)
         if self._dialect.freezes_replica_identity:
             found = replace(found, replica_identity=known.layout.replica_identity)
         layout = successor(known, lists.narrow(found) if lists else found, lists, entry)
-        if entry.lineage[1:] != known.partition_of and layout.number == known.layout.number:
-            layout = replace(layout, number=layout.number + 1, changes=())  # readers do not see a note
+        has_moved = known.unannounced or entry.lineage[1:] != known.partition_of
+        if has_moved and layout.number == known.layout.number:
+            layout = renumbered(layout)
         table = replace(
             projection.projected(known, found, layout, has_lists=bool(lists)),
             last_attnum=entry.last_attnum,
             fingerprint=entry.fingerprint,
             partition_of=entry.lineage[1:],
             skipped_micros=None,
+            unannounced=None,
         )
         type_facts = self._recorder.registration.type_facts
         new_types = entry.fingerprint.type_facts.keys() - type_facts.keys() - {*known.fingerprint.type_facts}

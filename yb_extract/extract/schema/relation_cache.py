@@ -6,12 +6,18 @@ reading shows everything else, and goes to the `ReadingReconciler` in `readings`
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
 from yb_extract.extract.schema import column_matching, layouts, projection
-from yb_extract.extract.schema.definition_writer import JOINED, NOT_SELECTED, DefinitionWriter, successor
+from yb_extract.extract.schema.definition_writer import (
+    JOINED,
+    NOT_SELECTED,
+    DefinitionWriter,
+    renumbered,
+    successor,
+)
 from yb_extract.extract.schema.eligibility import NO_COLUMNS, Eligibility
 from yb_extract.extract.schema.padding import padding_of
 from yb_extract.extract.schema.reading_reconciler import ReadingReconciler
@@ -21,20 +27,27 @@ from yb_extract.extract.table_states import TableStates
 from yb_extract.mapping.masks import RowMasks
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
-from yb_extract.model.names import Name
+from yb_extract.model.names import PatternSet, TablePattern
+from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.replication.pgoutput import KINDS, Relation
 from yb_extract.trail.state import Fingerprint, Table, TableUpdate
 
 _SHORT_LIVED = GapCause.SHORT_LIVED, "it was gone before the catalog could show what to leave out of it"
+_UNSEEN_RENAME = GapCause.INELIGIBLE, "a commit that waits for a standby may rename its schema or parent"
 
 
 class RelationCache:
     """Decides each table's layout, and whether DDL made it miss changes. It does no I/O."""
 
     def __init__(
-        self, states: TableStates, eligibility: Eligibility, why_unpublished: Callable[[CatalogTable], str]
+        self,
+        states: TableStates,
+        eligibility: Eligibility,
+        why_unpublished: Callable[[CatalogTable], str],
+        withheld_by_readers: Iterable[TablePattern] = (),
     ) -> None:
+        self._withheld_by_readers = PatternSet(withheld_by_readers)
         self._states = states
         self._eligibility = eligibility
         self._dialect = eligibility.dialect
@@ -72,18 +85,20 @@ class RelationCache:
         self.is_filter[wire.relation_id] = self._eligibility.filters(lineage)
         if ahead and self._tracker.note_streamed_name(ahead, lineage[0]):
             self._writer.store_choices()
+        later = self._tracker.unannounced_names(known, found, ahead) if known else UnannouncedNames()
         if ahead and known and self._tracker.note_unseen_parents(known, ahead):
+            self._writer.store_choices()
+        if ahead and self._tracker.note_former_names(ahead, later):
             self._writer.store_choices()
         is_renamed = known and known.name != lineage[0]
         if known and is_renamed and not self._renames.can_follow(known, lineage):
             self._writer.leave_renamed(known, lineage)
-        elif known and self._has_joined_the_excluded(known, lineage[0], ahead):
+        elif known and ahead and self._has_joined_the_excluded(ahead, later):
             self._writer.leave(known, *NOT_SELECTED)
-        elif known and is_renamed:
-            self._take_streamed_name(known.relation_id, (lineage[0], *known.partition_of))
-            self._reconcile_known(self._states.tables[known.relation_id], found, ahead, xid)
         elif known:
-            self._reconcile_known(known, found, ahead, xid)
+            if is_renamed:
+                self._take_streamed_name(known.relation_id, (lineage[0], *known.partition_of))
+            self._reconcile_known(self._tell_readers(known.relation_id, later), found, ahead, later, xid)
         elif self._selection.wants(lineage):
             self._reconcile_new(Table(wire.relation_id, found, 0, Fingerprint(), lineage[1:]), ahead)
         self._writer.store_aliases()
@@ -100,14 +115,21 @@ class RelationCache:
             self._renames.give_name(relation_id, lineage, self._tracker.listed_lineage)
         )
 
-    def _has_joined_the_excluded(self, known: Table, name: Name, ahead: CatalogTable | None) -> bool:
+    def _has_joined_the_excluded(self, ahead: CatalogTable, later: UnannouncedNames) -> bool:
         """Whether the table is now excluded, by its parent or schema. The stream does not show since when."""
-        has_new_parent = ahead and ahead.lineage[1:] != known.partition_of
-        if ahead and has_new_parent and self._selection.excludes(ahead.lineage[1:]):
+        if self._selection.excludes([name for name in ahead.lineage if name in later.all]):
             return not self._selection.wants(ahead.lineage)
-        if self._selection.excludes(moved := self._tracker.unannounced_names(known, name, ahead)):
-            return not self._selection.wants(ahead.lineage if ahead else moved)
-        return self._tracker.bars(known.relation_id)
+        return self._tracker.bars(ahead.relation_id)
+
+    def _tell_readers(self, relation_id: int, later: UnannouncedNames) -> Table:
+        """Write the table's unannounced names, if a reader keeps something back under one of them."""
+        names = later if self._withheld_by_readers.matching(later.all) else None
+        table = self._states.tables[relation_id]
+        if names == table.unannounced:
+            return table
+        return self._states.update_definition(
+            replace(table, layout=renumbered(table.layout), unannounced=names)
+        )
 
     def _reconcile_new(self, table: Table, ahead: CatalogTable | None) -> None:
         """Add a table that the stream shows before a catalog reading, unless it may have excluded data."""
@@ -121,7 +143,9 @@ class RelationCache:
             self._take_streamed_name(table.relation_id, table.lineage)
             self._states.await_publication(self._writer.add(table), JOINED, is_joining=True)
 
-    def _reconcile_known(self, known: Table, source: Layout, ahead: CatalogTable | None, xid: int) -> None:
+    def _reconcile_known(
+        self, known: Table, source: Layout, ahead: CatalogTable | None, later: UnannouncedNames, xid: int
+    ) -> None:
         """Write the layout of a captured table's next rows, with a gap if it casts doubt on the old ones."""
         lineage = ((source.schema, source.table), *(ahead.lineage[1:] if ahead else known.partition_of))
         if ahead:
@@ -130,11 +154,14 @@ class RelationCache:
         if ahead:
             self._projections.foresee(source, layouts.catalog_layout(ahead), lineage)
         self._writer.store_aliases()
-        later = ahead.lineage if ahead else self._tracker.unannounced_names(known, lineage[0], None)
-        lists = self._projections.lists((*lineage, *later))
+        names = (*lineage, *(ahead.lineage if ahead else (*later.own, *later.parents)))
+        ancestors = () if ahead or self._selection.names(lineage) else later.ancestors
+        lists = self._projections.lists(names, ancestors)
+        if not ahead and self._selection.excludes((*names, *ancestors)) and not self._selection.choice(names):
+            self._mute(known, "it is dropped, and its last rows may have been written under an excluded name")
+            return
         if (lists or known.source) and not column_matching.is_numbered(source):
-            self._muted.add(known.relation_id)
-            self._states.mark_stale(known, layouts.AMBIGUOUS)
+            self._mute(known, layouts.AMBIGUOUS)
             return
         lists = self._with_removed_masks(lists, known, source) or lists
         # Old rows may have another column under a listed name, so only a catalog reading lets one back in.
@@ -146,8 +173,7 @@ class RelationCache:
             return
         masked = {column.attnum for column in known.layout.columns if column.mask}
         if any(column.attnum in masked and not column.mask for column in narrowed.columns):
-            self._muted.add(known.relation_id)
-            self._states.mark_stale(known, "a mask was removed, and cannot be applied to its backlog")
+            self._mute(known, "a mask was removed, and cannot be applied to its backlog")
             return
         self._lists[known.relation_id] = lists
         layout = successor(known, narrowed, lists, ahead)
@@ -159,6 +185,11 @@ class RelationCache:
         self._writer.update(
             table, projection.doubt(known, table) or layouts.layout_doubt(known, layout) or foreseen
         )
+
+    def _mute(self, table: Table, reason: str) -> None:
+        """Give a table a gap in place of its rows, until the stream describes it again."""
+        self._muted.add(table.relation_id)
+        self._states.mark_stale(table, reason)
 
     def _with_removed_masks(
         self, lists: projection.ColumnLists | None, known: Table, source: Layout
@@ -246,6 +277,13 @@ class RelationCache:
         for table in list(self._states.tables.values()):
             if self._tracker.is_newly_excluded(table) and self._tracker.is_gone(table.name):
                 self._writer.leave(table, *NOT_SELECTED)
+
+    def retire_under(self, ids: Collection[int]) -> None:
+        """Retire the tables of these schemas and parents. They join again at a catalog reading."""
+        for table in list(self._states.tables.values()):
+            if self._tracker.lies_under(table, ids):
+                self._writer.leave(table, *_UNSEEN_RENAME)
+        self._writer.store_aliases()
 
     def _on_update(self, update: TableUpdate) -> None:
         if update.op == "forget":

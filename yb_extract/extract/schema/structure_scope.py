@@ -78,10 +78,10 @@ def find_scope(
             is_excluded = selection.excludes(lineage) or selection.choice(lineage) is False
             excluded |= {id} if is_excluded else set()
         elif entry and eligibility.column_obstacle(entry):  # its lists are wrong, and so are its parents'
-            excluded |= {id, *_ancestors(listing, id)}
+            excluded |= set(listing.with_ancestors([id]))
         else:
             tables[id] = _withheld(eligibility, listing, id)
-    parents = {above for id in tables for above in _ancestors(listing, id)} - tables.keys()
+    parents = set(listing.with_ancestors(tables)) - tables.keys()
     tables |= {id: _withheld(eligibility, listing, id) for id in parents}
     tracked = tracker.stored(choices).following.tables
     histories = (table.was for table in tracked if table.relation_id in excluded)
@@ -94,7 +94,7 @@ def find_scope(
         frozenset({listing.tables[id].table for id in excluded} | former),
         {id: entry.unsent_attnums for id, entry in entries.items() if entry.unsent_attnums},
         {column: mask for id in tables for column, mask in _masks(eligibility, listing, id)},
-        frozenset(above for id in filtered for above in (id, *_ancestors(listing, id))),
+        frozenset(listing.with_ancestors(filtered)),
         frozenset(name for table in tracked if table.withheld for _, name in table.was),
     )
 
@@ -104,12 +104,6 @@ def _masks(eligibility: Eligibility, listing: CatalogListing, id: int) -> Iterat
         columns = listing.tables[id].columns
         masks = lists.masks(list(filter(None, columns)))
         yield from ((f"pg_class:{id}.{n}", masks[name]) for n, name in enumerate(columns, 1) if name in masks)
-
-
-def _ancestors(listing: CatalogListing, id: int) -> Iterator[int]:
-    for parent in filter(listing.tables.__contains__, listing.tables[id].parent_ids):
-        yield parent
-        yield from _ancestors(listing, parent)
 
 
 def _withheld(eligibility: Eligibility, listing: CatalogListing, id: int) -> frozenset[int]:

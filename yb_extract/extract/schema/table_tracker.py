@@ -5,20 +5,17 @@ remembers, by relation id, each table that an exclusion, a column list or a choi
 `table add` or a `table remove`.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from yb_extract.extract.schema.copy_finder import CopyFinder, TrackedTables
 from yb_extract.extract.schema.exclusions import Exclusions
-from yb_extract.extract.schema.lookalike_tables import (
-    Shape,
-    shape,
-)
 from yb_extract.extract.schema.projection import Obstacle
-from yb_extract.model.layout import display_name
+from yb_extract.extract.schema.unannounced_moves import LookalikeParents, names_by_oid
+from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name, PatternSet
+from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Choices, Table, TableTracking, TrackedTable, TrailState
 
@@ -50,9 +47,8 @@ class TableTracker:
         self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
         self._may_have_forgotten = state.may_have_forgotten
-        self._parents: defaultdict[Shape, set[Name]] = defaultdict(set)
-        """The names of the partitioned tables that have or had something left out, by their columns."""
-        self._copies = CopyFinder(exclusions)
+        self._parents = LookalikeParents()
+        self._copies = CopyFinder(exclusions, choices.following.dropped)
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
                 self._copies.note_captured(table)
@@ -73,22 +69,22 @@ class TableTracker:
         """Return the table's name and its parents' names in the last listing, if that had the table."""
         return self._listing.lineages.get(table.relation_id) if self._listing else None
 
-    def unannounced_names(self, known: Table, streamed: Name, ahead: CatalogTable | None) -> list[Name]:
-        """Return the names that renames of a table's schema and parents may have brought it under.
-
-        The stream shows none of those renames. `ahead` is None for a dropped table.
-        """
+    def unannounced_names(
+        self, known: Table, streamed: Layout, ahead: CatalogTable | None
+    ) -> UnannouncedNames:
+        """Return the names that the table's next rows may have been written under."""
         if not (listing := self._listing):
-            return []
-        was, schema_id = streamed[0], known.fingerprint.schema_id
-        if schema_id and was == known.name[0]:
-            schemas = [listing.schema_names.get(schema_id, was)]
-        else:  # the stream has moved it, perhaps to a schema that no listing has had under that name
-            schemas = [listing.schema_names.get(id, was) for id, name in self._schemas if name == was]
-            schemas += [ahead.name[0]] if ahead and was not in listing.schemas else []
-        names = [(s, streamed[1]) for s in schemas if s != was and (not ahead or ahead.name[0] == s)]
-        parent_ids = () if ahead else filter(listing.tables.__contains__, known.fingerprint.parent_ids)
-        return names + [n for id in parent_ids for n in listing.lineage(id) if n not in known.lineage]
+            return UnannouncedNames()
+        names = names_by_oid(known, streamed.qualified_name, ahead, listing, self._schemas)
+        return names if ahead else names | self._parents.of_dropped(known, streamed)
+
+    def lies_under(self, table: Table, ids: Collection[int]) -> bool:
+        """Whether one of these OIDs is that of the table's schema, of a parent, or of a parent's schema."""
+        if not (listing := self._listing):
+            return False
+        above = set(listing.with_ancestors([table.relation_id]))
+        schema_ids = {listing.schemas.get(listing.tables[id].schema) for id in above}
+        return not {*above, *schema_ids, table.fingerprint.schema_id}.isdisjoint(ids)
 
     def is_newly_excluded(self, table: Table) -> bool:
         """Whether a line that the last session lacked excludes the table, as the last listing has it."""
@@ -116,14 +112,14 @@ class TableTracker:
         tables = tuple(table for _, table in sorted(self._tables.items()))
         proven, schemas = tuple(sorted(self._exclusions.proven)), tuple(sorted(self._schemas))
         exclusions = tuple(sorted(map(str, self._selection.excluded.patterns)))
-        following = TableTracking(self._database, tables, proven, schemas, exclusions)
+        following = TableTracking(self._database, tables, proven, schemas, exclusions, self._copies.dropped)
         return replace(
             choices,
             added=tuple(sorted(name for name, is_added in self._chosen.items() if is_added)),
             removed=tuple(sorted(name for name, is_added in self._chosen.items() if not is_added)),
             aliases=self._projections.aliases,
             captured=None,
-            following=following if tables or proven or schemas or exclusions else TableTracking(),
+            following=following if following != TableTracking(self._database) else TableTracking(),
         )
 
     def remarks(self) -> list[Obstacle]:
@@ -153,31 +149,32 @@ class TableTracker:
 
     def note_streamed_name(self, entry: CatalogTable, name: Name) -> bool:
         """Record a name that the stream used for the table and no listing showed. True if that is new."""
-        return name != entry.name and self._note_former_names(entry, [name], may_have_readers=False)
+        return self.note_former_names(entry, UnannouncedNames((name,)), may_have_readers=False)
 
     def note_unseen_parents(self, known: Table, entry: CatalogTable) -> bool:
-        """Learn of the parents that a captured table may have had since its last reading. True if any is new.
+        """Record the parents that a captured table may have had since its reading. True if any is new."""
+        return self.note_former_names(entry, self._parents.of_existing(known, entry))
 
-        ATTACH and DETACH PARTITION each write the catalog rows of all of a table's columns, and only a parent
-        with the very same columns can take it.
-        """
-        writers = set(known.fingerprint.column_writers)
-        is_unexplained = writers and entry.lineage[1:] == known.partition_of
-        if not (is_unexplained and writers.isdisjoint(entry.fingerprint.column_writers)):
-            return False
-        then, now = (known.source or known.layout).column_names, [column.name for column in entry.columns]
-        shapes = shape([*then, *known.layout.generated]), shape([*now, *entry.generated])
-        names = {name for columns in shapes for name in self._parents.get(columns, ())}
-        return self._note_former_names(entry, names.difference(entry.lineage), may_have_readers=True)
-
-    def _note_former_names(
-        self, entry: CatalogTable, names: Iterable[Name], *, may_have_readers: bool
+    def note_former_names(
+        self, entry: CatalogTable, names: UnannouncedNames, *, may_have_readers: bool = True
     ) -> bool:
+        """Record the restricted names that the table may have been under, and is not now. True if any is new.
+
+        A table that it may have inherited from counts as an original, so that it waits and is not barred.
+        """
         table = self._tables.get(entry.relation_id) or TrackedTable(entry.relation_id, entry.name)
-        if not (news := [n for n in names if n not in table.was and self._exclusions.is_restricted(n)]):
+        own, ancestors = (
+            set(filter(self._exclusions.is_restricted, each)).difference(entry.lineage, table.was)
+            for each in ((*names.own, *names.parents), names.ancestors)
+        )
+        ancestors -= {*table.child_of, *table.copy_of, *entry.inherits}
+        if not (own or ancestors):
             return False
         self._tables[entry.relation_id] = replace(
-            table, was=_union(table.was, news), may_have_readers=may_have_readers or table.may_have_readers
+            table,
+            was=_union(table.was, own),
+            copy_of=_union(table.copy_of, ancestors),
+            may_have_readers=may_have_readers or table.may_have_readers,
         )
         if self._listing and entry.relation_id in self._listing.tables:
             self.follow(self._listing)
@@ -207,6 +204,7 @@ class TableTracker:
         if self._find_copies(listing, unseen, remembered, gone.values()):
             self._apply_by_name()
             self._judge(listing)
+        self._copies.note_dropped(gone.values())
         self._tables = {id: table for id, table in self._tables.items() if self._matters(table, listing)}
 
     def _settle(self, listing: CatalogListing, *, is_same_database: bool) -> None:
@@ -292,9 +290,9 @@ class TableTracker:
         """Pass what is tracked by relation id to `Selection` and `Projections`, which work by name."""
         self._selection.chosen = self._chosen | self._never_captured
         self._barred, self._projections.lenders = {}, {}
+        parent_ids = self._listing.possible_parent_ids if self._listing else ()
         for relation_id, table in self._tables.items():
-            if table.is_partitioned and (names := set(filter(self._exclusions.is_restricted, table.was))):
-                self._parents[shape(table.columns)] |= names
+            self._parents.note(table, self._exclusions.is_restricted, has_children=relation_id in parent_ids)
             lineage = (self._listing and self._listing.lineage(relation_id)) or (table.name,)
             if self._listing and (name := self._exclusions.barred_as(table, lineage)):
                 self._barred[relation_id] = name

@@ -71,7 +71,8 @@ def listing(dialect: Dialect, own_tables: Iterable[str] = (), *, with_columns: b
                    LEFT JOIN pg_attribute made ON made.attrelid = a.attrelid AND made.attname = 'tableoid'
                    WHERE a.attnum > 0 AND a.attrelid >= {FIRST_USER_OID} GROUP BY a.attrelid
         ) a ON a.attrelid = c.oid"""
-    more = ", coalesce(a.names, '[]'), c.relkind = 'r' AND NOT c.relispartition AND a.is_declared IS FALSE"
+    more = """, coalesce(a.names, '[]'), c.relkind = 'r' AND NOT c.relispartition AND a.is_declared IS FALSE,
+              c.relhassubclass"""
     return f"""
         SELECT json_build_array(
             (SELECT {dialect.system_id_sql}::text || '/' || oid::text
@@ -153,7 +154,8 @@ def details(
                        CASE WHEN a.atthasmissing THEN array_to_string(a.attmissingval, '') END,
                        CASE WHEN a.atttypid >= {FIRST_USER_OID} THEN {PLAIN_TYPE} ELSE '' END,
                        NULL, CASE WHEN {generated} = '' THEN '{{}}' ELSE ARRAY(
-                           SELECT (regexp_matches(d.adbin::text, ':varattno ([0-9]+)', 'g'))[1]::int) END
+                           SELECT (regexp_matches(d.adbin::text, ':varattno ([0-9]+)', 'g'))[1]::int) END,
+                       {dialect.row_version("a")}
                    ) ORDER BY a.attnum) FILTER (WHERE NOT a.attisdropped) AS alive
             FROM wanted JOIN pg_attribute a ON a.attrelid = wanted.id AND a.attnum > 0
             LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
@@ -232,6 +234,8 @@ def details(
                     FROM pg_inherits h JOIN pg_class p ON p.oid = h.inhparent
                     JOIN pg_namespace s ON s.oid = p.relnamespace
                     WHERE h.inhrelid = c.oid AND NOT c.relispartition) AS inherits,
+                   ARRAY(SELECT inhparent::bigint FROM pg_inherits
+                         WHERE inhrelid = c.oid AND NOT c.relispartition ORDER BY inhseqno) AS inherited_ids,
                    coalesce(p.partattrs::int2[], '{{}}') || {_columns_in("p.partexprs")} AS partition_key
             FROM wanted JOIN pg_class c ON c.oid = wanted.id
             JOIN pg_namespace n ON n.oid = c.relnamespace

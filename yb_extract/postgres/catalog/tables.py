@@ -4,7 +4,7 @@ They may be newer than the stream, so the Extract applies them through `Barrier`
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -41,6 +41,8 @@ class CatalogColumn(Struct, frozen=True, array_like=True):
     money: Money | None = None
     inputs: tuple[int, ...] = ()
     """The numbers of the columns that a generated one is computed from."""
+    writer: str = ""
+    """On PostgreSQL, the transaction that last wrote its catalog row."""
     in_root: tuple[int, int] | None = None
 
 
@@ -118,6 +120,8 @@ class ListedTable(Struct, frozen=True, array_like=True):
     """The column names in order of column number, if they were asked for. A dropped column's is empty."""
     may_be_from_query: bool = False
     """Nothing shows that its columns were declared, so CREATE TABLE AS or SELECT INTO may have made it."""
+    may_have_children: bool = False
+    """The server clears this some time after the last child has gone."""
 
     @property
     def name(self) -> Name:
@@ -132,6 +136,7 @@ class _Table(_TableFacts, frozen=True):
     name: str
     is_partitioned: bool
     parent_id: int | None
+    inherited_ids: tuple[int, ...]
     schema_id: int
     attachment: str
     residence: str
@@ -187,6 +192,10 @@ class CatalogListing:
         return {table.name: relation_id for relation_id, table in self.tables.items()}
 
     @cached_property
+    def possible_parent_ids(self) -> set[int]:
+        return {id for id, table in self.tables.items() if table.may_have_children}
+
+    @cached_property
     def _under_roots(self) -> dict[int, set[int]]:
         under: defaultdict[int, set[int]] = defaultdict(set)
         for relation_id in self.tables:
@@ -195,8 +204,14 @@ class CatalogListing:
         return under
 
     def _roots(self, relation_id: int) -> set[int]:
-        parents = self.tables[relation_id].parent_ids if relation_id in self.tables else ()
-        return {root for parent in parents for root in self._roots(parent) or [parent]}
+        above = self.with_ancestors(self.tables[relation_id].parent_ids if relation_id in self.tables else ())
+        return {id for id in above if self.tables.keys().isdisjoint(self.tables[id].parent_ids)}
+
+    def with_ancestors(self, relation_ids: Iterable[int]) -> Iterator[int]:
+        """Yield those of the tables that exist, each followed by all that it is a partition or a child of."""
+        for relation_id in filter(self.tables.__contains__, relation_ids):
+            yield relation_id
+            yield from self.with_ancestors(self.tables[relation_id].parent_ids)
 
     def trees(self, relation_id: int) -> list[set[int]]:
         """Return each topmost parent of a partition or an inheritance child, with all the tables under it."""
@@ -362,6 +377,7 @@ def _tables(
                 unique_indexes=table.unique_indexes,
                 schema_id=table.schema_id,
                 parent_ids=tuple(parent.relation_id for parent in family[1:]),
+                inherited_ids=table.inherited_ids,
             ),
         )
 

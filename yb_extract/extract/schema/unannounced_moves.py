@@ -1,0 +1,104 @@
+"""Works out the names that a captured table may have come under without a word in the stream.
+
+The server announces neither the rename of a schema or a parent, nor ATTACH PARTITION or INHERIT. By the time
+that its rows are read, the table may have moved on again, or been dropped.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+from yb_extract.extract.schema.lookalike_tables import Shape, has_data, shape
+from yb_extract.model.layout import Layout
+from yb_extract.model.names import Name
+from yb_extract.model.records import UnannouncedNames
+from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable
+from yb_extract.trail.state import Table, TrackedTable
+
+
+def names_by_oid(
+    known: Table,
+    streamed: Name,
+    ahead: CatalogTable | None,
+    listing: CatalogListing,
+    schemas: Collection[tuple[int, str]],
+) -> UnannouncedNames:
+    """Return the new names of the schemas and parents that a table had at its last reading, or has now.
+
+    `ahead` is None for a dropped table. `schemas` has the past and present names of each schema.
+    """
+    was, schema_id = streamed[0], known.fingerprint.schema_id
+    if schema_id and was == known.name[0]:
+        later = [listing.schema_names.get(schema_id, was)]
+    else:  # the stream has moved it, perhaps to a schema that no listing has had under that name
+        later = [listing.schema_names.get(id, was) for id, name in schemas if name == was]
+        if ahead and was in listing.schemas:
+            later = [name for name in later if name == ahead.name[0]]
+        elif ahead:
+            later.append(ahead.name[0])
+    parent_ids = filter(listing.tables.__contains__, known.fingerprint.parent_ids)
+    parents = [*(ahead.lineage[1:] if ahead else ()), *(n for id in parent_ids for n in listing.lineage(id))]
+    inherited_ids = (*known.fingerprint.inherited_ids, *(ahead.fingerprint.inherited_ids if ahead else ()))
+    ancestors = [listing.tables[id].name for id in listing.with_ancestors(inherited_ids)]
+    return UnannouncedNames(
+        _others([(schema, streamed[1]) for schema in later], [streamed]),
+        _others(parents, known.partition_of),
+        _others(ancestors, ()),
+    )
+
+
+class LookalikeParents:
+    """The tables with something left out that may take partitions or children, by their columns.
+
+    A partition has the very columns of its parent, and an inheritance child has all of them.
+    """
+
+    def __init__(self) -> None:
+        self._partitioned = defaultdict[Shape, set[Name]](set)
+        self._inherited = defaultdict[Shape, set[Name]](set)
+
+    def note(self, table: TrackedTable, is_restricted: Callable[[Name], bool], *, has_children: bool) -> None:
+        if table.is_partitioned and (names := set(filter(is_restricted, table.was))):
+            self._partitioned[shape(table.columns)] |= names
+        elif has_children and has_data(shape(table.columns)):
+            self._inherited[shape(table.columns)].update(filter(is_restricted, (*table.was, *table.child_of)))
+
+    def of_existing(self, known: Table, entry: CatalogTable) -> UnannouncedNames:
+        """Return the parents that a table may have joined and left since its last reading.
+
+        Each of those steps writes the catalog rows of all the columns that it has in common with the parent.
+        """
+        writers = set(known.fingerprint.column_writers)
+        if not writers or entry.lineage[1:] != known.partition_of:
+            return UnannouncedNames()
+        then, now = _columns(known), shape([*(column.name for column in entry.columns), *entry.generated])
+        is_all_written = writers.isdisjoint(entry.fingerprint.column_writers)
+        parents = self._partitioned_like([then, now] if is_all_written else [])
+        if entry.fingerprint.inherited_ids != known.fingerprint.inherited_ids or known.partition_of:
+            return UnannouncedNames(parents=parents)
+        written = then & shape(column.name for column in entry.columns if column.writer not in writers)
+        return UnannouncedNames((), parents, self._inherited_within([written | shape(entry.generated)]))
+
+    def of_dropped(self, known: Table, streamed: Layout) -> UnannouncedNames:
+        """Return the parents that a table may have joined before it was dropped, which leaves no trace.
+
+        A partition is taken to have stayed one, since dropping those is routine.
+        """
+        if known.partition_of:
+            return UnannouncedNames()
+        shapes = [_columns(known), shape([*streamed.column_names, *known.layout.generated])]
+        return UnannouncedNames((), self._partitioned_like(shapes), self._inherited_within(shapes))
+
+    def _partitioned_like(self, shapes: list[Shape]) -> tuple[Name, ...]:
+        return _others((name for columns in shapes for name in self._partitioned.get(columns, ())), ())
+
+    def _inherited_within(self, shapes: list[Shape]) -> tuple[Name, ...]:
+        found = (names for theirs, names in self._inherited.items() if any(map(theirs.issubset, shapes)))
+        return _others((name for names in found for name in names), ())
+
+
+def _columns(known: Table) -> Shape:
+    return shape([*(known.source or known.layout).column_names, *known.layout.generated])
+
+
+def _others(names: Iterable[Name], known: Collection[Name]) -> tuple[Name, ...]:
+    return tuple(sorted(set(names).difference(known)))
