@@ -53,6 +53,8 @@ class MapRule:
     soft_delete: str = ""
     inserts_missing_updates: bool = False
     failures: FailurePolicy = FailurePolicy()
+    omits_children: bool = False
+    """Whether NOINHERIT says that a derived table need not return the rows of inheritance children."""
 
     @property
     def transforms(self) -> bool:
@@ -97,6 +99,10 @@ class Route:
     @property
     def soft_delete(self) -> str:
         return next((rule.soft_delete for rule in self.rules if rule.soft_delete), "")
+
+    @property
+    def omits_children(self) -> bool:
+        return any(rule.omits_children for rule in self.rules)
 
     @property
     def selects_events(self) -> bool:

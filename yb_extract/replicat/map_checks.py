@@ -33,9 +33,10 @@ def judge(table: DerivedTable) -> Iterator[Finding]:
     if takes_all and (lost := [n for n in table.source.generated if n not in table.layout.column_names]):
         message = f"{target} does not get the generated column {display_name(lost[0])} of {name}"
         yield warning(Code.TARGET_CAVEAT, f"{message}, which is not in the trail", "compute it in the COLMAP")
-    if table.source.inherits:
+    if table.source.inherits and not table.route.omits_children:
         message = f"{target} is a derived copy, so it does not inherit as {name} does"
-        yield warning(Code.TARGET_CAVEAT, message, "for the whole family's rows, make a view with UNION ALL")
+        fix = "add NOINHERIT to both tables' MAPs, or map both to one table; until then `compare` may differ"
+        yield warning(Code.TARGET_CAVEAT, message, fix)
     if table.route.rule_for("truncate") and not table.takes_truncates:
         message = f"under UPDATEDELETES, {target} does not show the rows that a TRUNCATE or a gap removes"
         yield warning(Code.TARGET_CAVEAT, message, "write SOFTDELETE (column) in the MAP instead")

@@ -33,7 +33,7 @@ _TURNS_ON = {keyword: on for on, off in _SWITCHES.items() for keyword in (on, of
 SWITCH_KEYWORDS = tuple(_TURNS_ON)
 _SWITCH_OPTIONS = ("INSERTALLRECORDS", "HANDLECOLLISIONS", "NOHANDLECOLLISIONS")
 """The switches that are also options of one MAP."""
-_OPTIONS = (*ROW_CLAUSES, "KEYCOLS", "SOFTDELETE", "REPERROR", *_SWITCH_OPTIONS)
+_OPTIONS = (*ROW_CLAUSES, "KEYCOLS", "SOFTDELETE", "NOINHERIT", "REPERROR", *_SWITCH_OPTIONS)
 _RESET = ("RESET", "")
 _RESPONSES: tuple[Response, ...] = get_args(Response)
 _NO_SQLSTATE = re.compile("(?!02000)(0[0-2]|1[1-9])[0-9]{3}|[0-9]{6,}")
@@ -88,6 +88,8 @@ def read_map(cursor: Cursor, draft: Draft) -> None:
             if others or rule.soft_delete:
                 raise cursor.mistake("SOFTDELETE takes one column", "write SOFTDELETE (deleted_at)")
             rule = replace(rule, soft_delete=identifier(column))
+        elif word == "NOINHERIT":
+            rule = replace(rule, omits_children=True)
         elif word == "REPERROR":
             responses.append(_response(cursor))
         elif word in _SWITCH_OPTIONS:

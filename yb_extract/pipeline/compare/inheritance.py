@@ -1,7 +1,8 @@
 """Checks that a query of a parent table reads the same partitions and children on both ends.
 
 Each member's own rows are compared under its own name. So a parent returns the same rows if its target has
-the targets of its members beneath it, and no other table that has rows.
+the targets of its members beneath it, and no other table that has rows. A derived table has nothing beneath
+it, so it must hold its children's rows itself, unless its MAP says NOINHERIT.
 """
 
 from collections import ChainMap
@@ -43,7 +44,36 @@ async def find_problems(
         problems = [problem for rows, problem in parent.extra_members() if await _has_rows(target, rows)]
         if problems := [*problems, *parent.problems()]:
             found[name] = problems
-    return found
+    return found | dict(_derived_parent_problems(facts, wants))
+
+
+def _derived_parent_problems(
+    facts: PipelineFacts, wants: Callable[[Name], bool]
+) -> Iterator[tuple[Name, list[Problem]]]:
+    """Yield each derived copy of an inheritance parent whose table lacks the rows of a delivered child."""
+    ours = facts.source_tree
+    for name in filter(wants, ours.tables):
+        if ours.is_partitioned(name) or not facts.is_asked_for(name):
+            continue
+        members = list(dict.fromkeys(filter(facts.is_asked_for, ours.descendants(name))))
+        for copy, route in facts.routes_of(name).items():
+            if not route.is_derived or route.omits_children:
+                continue
+            queried = {route.target, *facts.target_tree.descendants(route.target)}
+            lacking = [
+                m for m in members if queried.isdisjoint(r.target for r in facts.routes_of(m).values())
+            ]
+            if lacking:
+                yield copy, [_lacking_child(member, route.target) for member in lacking]
+
+
+def _lacking_child(child: Name, target: Name) -> Problem:
+    shown = display_name(*child)
+    return Problem(
+        f"at the source it also returns the rows of {shown}, and its derived copy does not",
+        f"if it is to have only its own rows, add NOINHERIT to its MAP; or else MAP {shown} to "
+        f"{display_name(*target)} too, with a constant in each table's key",
+    )
 
 
 async def _has_rows(target: TargetServer, rows: str) -> bool:

@@ -128,7 +128,7 @@ class TableInDatabase(LocalCopy):
         return self._history.present(lines) if self._history else lines
 
     def _strays(self) -> Iterator[tuple[str, Problem]]:
-        """Yield the SQL for rows that a query of the table returns and no MAP writes, with their problem."""
+        """Yield the SQL for rows that a query of the table returns and no MAP writes there, with why."""
         own, table = self._pair.copy, self._table
         if own.derivation.scope and not self._history:
             scopes = " OR ".join(f"({copy.part_of(table).scope})" for copy in (own, *self._sharers))
@@ -137,10 +137,9 @@ class TableInDatabase(LocalCopy):
             message = f"{table.display_name} has rows whose ({columns}) no MAP writes"
             yield rows, Problem(message, f"move or delete what this finds: SELECT * FROM {rows}")
         for child in () if table.is_partitioned else self._facts.target_tree.children(table.name):
-            if not self._database.copies[child]:
-                message = f"on the target it also returns the rows of {display_name(*child)}"
-                fix = f"ALTER TABLE {sql.name(*child)} NO INHERIT {table.sql_name};"
-                yield sql.name(*child), Problem(message, "take that table out, which keeps its rows", fix)
+            message = f"on the target it also returns the rows of {display_name(*child)}"
+            fix = f"ALTER TABLE {sql.name(*child)} NO INHERIT {table.sql_name};"
+            yield sql.name(*child), Problem(message, "take that table out, which keeps its rows", fix)
 
     async def lines_for(self, rows: list[Values]) -> list[bytes]:
         if not rows:

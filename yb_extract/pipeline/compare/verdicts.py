@@ -44,7 +44,8 @@ class Verdicts:
             for copy in self._facts.routes_of(name):
                 self[copy].not_compared, self[copy].fix = problem.message, problem.fix
         for name, problems in coverage.find_undelivered_members(self._facts, self.is_chosen).items():
-            self.add(dict.fromkeys(self._facts.routes_of(name), problems))
+            routes, is_partitioned = self._facts.routes_of(name), self._facts.source_tree.is_partitioned(name)
+            self.add({copy: problems for copy in routes if is_partitioned or not routes[copy].omits_children})
 
     def add(self, found: dict[Name, list[Problem]]) -> None:
         for name, problems in found.items():

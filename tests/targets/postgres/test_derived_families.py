@@ -1,0 +1,62 @@
+"""Derived copies of tables that have partitions or inheritance children."""
+
+import pytest
+
+from tests.pipeline.test_compare_mapped import found_in
+from tests.support.replicat import LOADED
+from tests.targets.postgres.test_derived_tables import sync
+
+FAMILY = (
+    "CREATE TABLE town (id int PRIMARY KEY, v int); INSERT INTO town VALUES (1, 1)",
+    "CREATE TABLE port (PRIMARY KEY (id)) INHERITS (town); INSERT INTO port VALUES (2, 2)",
+)
+ALL = "MAP public.*, TARGET public.*{};".format
+FILTER = ", WHERE (v > 0)"
+LACKING = "at the source it also returns the rows of public.port, and its derived copy does not"
+
+
+def start(replicat, maps, statements=FAMILY):
+    replicat.source.sql(*statements)
+    replicat.extract.register(LOADED)
+    sync(replicat.configure(maps=maps))
+
+
+@pytest.mark.parametrize(
+    "maps",
+    [
+        "IGNOREDELETES\nMAP public.*, TARGET public.*{};",
+        "MAP public.town, TARGET public.town, WHERE (v > 0){};\nMAP public.*, TARGET public.*;",
+        "MAP public.*, TARGET plain.*;\nMAP public.*, TARGET public.*, INSERTALLRECORDS{};",
+    ],
+    ids=["both", "parent", "further"],
+)
+def test_a_parents_copy_that_lacks_its_childs_rows_is_equal_only_if_the_map_says_so(pg_replicat, maps):
+    start(pg_replicat, maps.format(""))
+    assert pg_replicat.target.sql("SELECT id FROM town WHERE id > 0") == [(1,)]
+    assert found_in(pg_replicat.report("compare", expect=1)) == {"public.town": [LACKING]}
+    pg_replicat.configure(maps=maps.format(", NOINHERIT"))
+    assert found_in(pg_replicat.report("compare")) == {}
+
+
+def test_a_family_in_one_table_is_equal_until_a_grandchild_goes_elsewhere(pg_replicat):
+    gathering = "MAP public.{0}, TARGET public.places, COLMAP (USEDEFAULTS, o = '{0}'), KEYCOLS (o, id);\n"
+    start(pg_replicat, gathering.format("town") + gathering.format("port") + ALL(""))
+    assert found_in(pg_replicat.report("compare")) == {}
+    pg_replicat.source.sql("CREATE TABLE dock (PRIMARY KEY (id)) INHERITS (port)")
+    sync(pg_replicat)
+    lacking = [LACKING.replace("port", "dock")]
+    assert found_in(pg_replicat.report("compare", expect=1)) == {"public.places": lacking}
+
+
+@pytest.mark.parametrize("maps", [f"{FILTER};\nMAPEXCLUDE public.port", f"{FILTER}, NOINHERIT"])
+def test_a_parent_may_be_copied_without_its_child(pg_replicat, maps):
+    start(pg_replicat, f"MAP public.town, TARGET public.town{maps};")
+    assert found_in(pg_replicat.report("compare")) == {}
+
+
+def test_another_copy_that_inherits_from_a_derived_one_is_found(pg_replicat):
+    maps = f"MAP public.town, TARGET public.town{FILTER}, NOINHERIT;\n{ALL('')}"
+    start(pg_replicat, maps)
+    pg_replicat.target.sql("ALTER TABLE port INHERIT town")
+    extra = ["on the target it also returns the rows of public.port"]
+    assert found_in(pg_replicat.report("compare", expect=1)) == {"public.town": extra}
