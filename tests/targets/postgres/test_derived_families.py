@@ -1,17 +1,26 @@
 """Derived copies of tables that have partitions or inheritance children."""
 
+import re
+
 import pytest
 
 from tests.pipeline.test_compare_mapped import found_in
 from tests.support.replicat import LOADED
+from tests.targets.postgres.test_ddl_crashes import catch_up_dying_around_each_ddl
 from tests.targets.postgres.test_derived_tables import sync
 
 FAMILY = (
     "CREATE TABLE town (id int PRIMARY KEY, v int); INSERT INTO town VALUES (1, 1)",
     "CREATE TABLE port (PRIMARY KEY (id)) INHERITS (town); INSERT INTO port VALUES (2, 2)",
 )
+PARTITIONED = (
+    "CREATE TABLE town (id int PRIMARY KEY, v int) PARTITION BY LIST (id)",
+    "CREATE TABLE port PARTITION OF town FOR VALUES IN (2); CREATE TABLE rest PARTITION OF town DEFAULT",
+    "INSERT INTO town VALUES (1, 1), (2, 2)",
+)
 ALL = "MAP public.*, TARGET public.*{};".format
 FILTER = ", WHERE (v > 0)"
+APART = f"{FILTER}, NOINHERIT"
 LACKING = "at the source it also returns the rows of public.port, and its derived copy does not"
 
 
@@ -60,3 +69,43 @@ def test_another_copy_that_inherits_from_a_derived_one_is_found(pg_replicat):
     pg_replicat.target.sql("ALTER TABLE port INHERIT town")
     extra = ["on the target it also returns the rows of public.port"]
     assert found_in(pg_replicat.report("compare", expect=1)) == {"public.town": extra}
+
+
+def assert_follows_as_derived(replicat):
+    replicat.source.sql("UPDATE town SET v = 0 WHERE id = 2; ALTER TABLE town RENAME id TO n")
+    replicat.source.sql("UPDATE town SET v = v * 2")
+    sync(replicat)
+    assert replicat.target.sql("SELECT n, v FROM town") == [(1, 2)]
+    assert found_in(replicat.report("compare")) == {}
+
+
+@pytest.mark.parametrize("tables", [FAMILY, PARTITIONED], ids=["inherited", "partitioned"])
+@pytest.mark.parametrize(
+    "maps", [ALL(APART), f"MAP public.town, TARGET public.town{APART};\n{ALL('')}"], ids=["all", "named"]
+)
+def test_a_plain_parent_becomes_a_derived_table(pg_replicat, tables, maps):
+    start(pg_replicat, ALL(""), tables)
+    sync(pg_replicat.configure(maps=maps))
+    assert pg_replicat.target.sql("SELECT id FROM port") == [(2,)]
+    assert_follows_as_derived(pg_replicat)
+
+
+def test_a_partitioned_parent_becomes_a_derived_table_wherever_the_replicat_dies(replicat_between):
+    replicat = replicat_between(None, "2024.2")
+    start(replicat, ALL(""), PARTITIONED)
+    replicat.extract.stop()
+    replicat.extract.run("reload", "public.*")
+    catch_up_dying_around_each_ddl(replicat.configure(maps=ALL(FILTER)), spares_staging=True)
+    replicat.target.double.ddl.cuts_around_each = False
+    assert_follows_as_derived(replicat)
+
+
+def test_a_partitioned_table_of_the_dbas_is_left_for_them_to_rename(pg_replicat):
+    replicat = pg_replicat
+    replicat.on_both(*PARTITIONED[:2])
+    replicat.source.sql(PARTITIONED[2])
+    replicat.extract.register(LOADED)
+    said = sync(replicat.configure(maps=ALL(FILTER)), expect=3).stderr
+    [renaming] = set(re.findall(r'ALTER TABLE \S+ RENAME TO "\w+"', said))
+    replicat.target.sql(renaming)
+    assert_follows_as_derived(replicat)

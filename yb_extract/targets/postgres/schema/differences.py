@@ -12,6 +12,7 @@ from yb_extract.model.layout import TRAIL_MONEY_DECIMALS, display_name
 from yb_extract.model.names import Name
 from yb_extract.postgres import sql
 from yb_extract.targets.postgres.apply.conversion import Conversion
+from yb_extract.targets.postgres.catalog import aside_name
 from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.targets.postgres.schema.column_binding import bound_columns, lost_columns, type_of
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
@@ -101,11 +102,14 @@ def obstacle(server: TargetServer, copy: TableCopy, table: TargetTable) -> YbxEr
     if lost := lost_columns(copy, table):
         names = ", ".join(display_name(column.name) for column in lost)
         additions = ", ".join(f"ADD {sql.name(column.name)} {type_of(column)}" for column in lost)
-        return YbxError(
-            Code.TARGET_TABLE_UNSUITABLE,
-            f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}",
-            f"ALTER TABLE {table.sql_name} {additions}; and reload {copy.layout.name} to fill them",
-        )
+        fix = f"ALTER TABLE {table.sql_name} {additions}; and reload {copy.layout.name} to fill them"
+        if table.is_partitioned and copy.layout.derivation:
+            renaming = (
+                f"ALTER TABLE {table.sql_name} RENAME TO {sql.name(aside_name(table.name[1], table.oid))}"
+            )
+            fix = f"have the Replicat create the derived table, after {renaming}; or to keep your partitions, {fix}"
+        message = f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}"
+        return YbxError(Code.TARGET_TABLE_UNSUITABLE, message, fix)
     return _other_amounts(server, copy, table)
 
 

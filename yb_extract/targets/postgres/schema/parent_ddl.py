@@ -67,6 +67,7 @@ class ParentDdl:
         await self.locate()
         for record in list(self._parents.by_oid.values()):
             if not self._is_still_a_parent(record, structure):
+                await self._make_way_for_derived_table(record)
                 self._former[record.oid] = self._parents.by_oid.pop(record.oid)
         await self._parents.save()
         for record in sorted(self._parents.by_oid.values(), key=lambda record: is_waiting(record.target)):
@@ -98,6 +99,19 @@ class ParentDdl:
         if record.id and record.id not in structure.objects and record.id not in structure.unrecorded:
             record.id, record.is_dropped, record.owes_drop = "", True, "DROPTABLE" in self._allowed
         return bool(record.id) or record.is_dropped or record.source not in structure.tables
+
+    async def _make_way_for_derived_table(self, record: ParentTable) -> None:
+        """Rename a partitioned table aside, with its partitions, if its MAP now makes a derived table there.
+
+        That one must take the rows of any partition, also of those that the source creates later.
+        """
+        name, routes = record.target, self._routes.copies(record.source).values()
+        is_needed = any(route.is_derived and route.target == name for route in routes)
+        if is_needed and self._transaction.tables[name].is_partitioned:
+            self.note_refusal(record.source, refusal := await self._renames.vacate(name))
+            if not refusal:
+                message = "%s is kept as %s, with its partitions and views, since its MAP now derives a table"
+                log.warning(message, display_name(*name), display_name(*record.target))
 
     def _has_writer(self, target: Name) -> bool:
         return any(copy.state != TableState.NOT_CAPTURED for copy in self._tables.copies_at(target))
