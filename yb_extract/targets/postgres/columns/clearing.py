@@ -187,7 +187,8 @@ class Clearing:
             return "it is NOT NULL"
         await checksum_checks.before_clearing(transaction, table, [column.name])
         if column.not_null:
-            await self._evolution.run([f"{table.alter(column)} ALTER {name} DROP NOT NULL"], table)
+            rules = ["IDENTITY"] * column.is_identity + ["NOT NULL"]
+            await self._evolution.run([f"{table.alter(column)} ALTER {name} DROP {r}" for r in rules], table)
             await self._evolution.reread(table)
         clearing = f"UPDATE {table.only_name} SET {name} = NULL WHERE num_nulls({name}) = 0 AND ({rows})"
         clearing += f" AND {_before_mask(copy, table, column)}"

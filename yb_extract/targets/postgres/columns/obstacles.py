@@ -226,6 +226,8 @@ class Obstacles:
     def _is_due(self, copy: TableCopy, item: SetAside, *, is_merged: bool) -> bool:
         if recreation.waits_for_policy(item, copy.columns.set_aside):
             return False
+        if item.subject.kind is Kind.IDENTITY and copy.owes_not_null:  # its column waits for a load
+            return False
         if item.subject.kind is Kind.FOREIGN_KEY:  # the rows of both tables must be of one moment
             is_whole = not self._transaction.is_inside_source_transaction
             if not (is_whole and all(map(_is_settled, self._copies_of(item)))):

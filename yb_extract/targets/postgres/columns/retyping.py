@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from yb_extract.errors import Code, YbxError
 from yb_extract.model.layout import Column, display_name
 from yb_extract.model.structure import Kind
@@ -23,7 +25,9 @@ from yb_extract.targets.postgres.transaction import TargetTransaction
 
 log = logging.getLogger(__name__)
 
-_INTEGERS = ("smallint", "integer", "bigint")
+_INTEGERS = {"smallint": 2**15, "integer": 2**31, "bigint": 2**63}
+"""The types that an identity can have, each with the first value that is too high for it."""
+_IDENTITY = frozenset({Kind.IDENTITY})
 _BAD_VALUE = "22"
 
 
@@ -58,6 +62,19 @@ async def run_in_steps(
     return rows
 
 
+def _narrow_identity(copy: TableCopy, retype: Retype) -> None:
+    """Bring the bounds of the column's identity, if that is set aside, within those of its new type."""
+    limit = _INTEGERS.get(retype.type_name, 0)
+    for item in copy.columns.set_aside if limit else ():
+        identity = item.subject
+        if identity.kind is Kind.IDENTITY and item.objects[identity.parent].columns == (retype.was.attnum,):
+            bounds = {
+                name: str(min(max(int(identity.options[name]), -limit), limit - 1))
+                for name in ("min", "max", "start")
+            }
+            item.objects[item.id] = replace(identity, options=identity.options | bounds)
+
+
 class Retyping:
     """Runs one session's changes of type. The caller puts back what they have set aside."""
 
@@ -78,6 +95,9 @@ class Retyping:
         if not may_empty:
             raise WouldLoseValues(refusal.code, refusal.message, refusal.fix)
         copy.owes_not_null += (retype.was.attnum,) * retype.was.not_null
+        if retype.was.is_identity:  # which allows no NULL
+            await self._set_aside(copy, table, retype.was, _IDENTITY)
+        _narrow_identity(copy, retype)
         if await self.alter(copy, table, retype.was, retype.type_name, retype.emptying(collate)) is None:
             return
         if not refusal.is_about_a_row:  # a partition key, say, which an empty table would have too
@@ -103,11 +123,11 @@ class Retyping:
         Indexes, constraints and defaults are set aside only if the server cannot convert them by itself. So
         a longer `varchar` rebuilds no index.
         """
-        converted = dependents.CONVERTED | ({Kind.IDENTITY} if type_name not in _INTEGERS else set())
-        await self._set_aside(copy, table, was, dependents.BLOCKING)
+        blocking = dependents.BLOCKING if type_name in _INTEGERS else dependents.BLOCKING | _IDENTITY
+        await self._set_aside(copy, table, was, blocking)
         refusal = await self._obstacles.attempt(copy, statement, table.display_name)
         may_be_their_fault = refusal and not refusal.sqlstate.startswith(_BAD_VALUE)
-        if may_be_their_fault and await self._set_aside(copy, table, was, converted):
+        if may_be_their_fault and await self._set_aside(copy, table, was, dependents.CONVERTED):
             return await self._obstacles.attempt(copy, statement, table.display_name)
         return refusal
 
