@@ -10,13 +10,11 @@ from yb_extract.model.layout import display_name
 from yb_extract.model.structure import INDEXED, Kind, SchemaObject, Structure
 from yb_extract.model.structure_text import differs
 from yb_extract.postgres import sql
-from yb_extract.postgres.catalog.queries import FIRST_USER_OID
-from yb_extract.postgres.catalog.type_parts import with_type_parts
-from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.postgres.structure.clauses import column_type
 from yb_extract.targets.postgres.columns import dependents, recreation
 from yb_extract.targets.postgres.columns.bindings import ColumnBinding
 from yb_extract.targets.postgres.columns.generated import GeneratedColumns
+from yb_extract.targets.postgres.columns.holders import find_holders
 from yb_extract.targets.postgres.columns.obstacles import Obstacles
 from yb_extract.targets.postgres.columns.retyping import Retyping
 from yb_extract.targets.postgres.load import checksum_checks
@@ -163,19 +161,11 @@ class ColumnUpkeep:
 
     async def _holder_of_rows(self, table: TargetTable) -> str | None:
         """Describe a column that no copy has, and whose values are rows of this table at any depth."""
-        columns = f"""
-            SELECT concat(attrelid, ' ', attnum), atttypid, atttypmod
-            FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE relkind = 'r' AND attnum > 0 AND atttypid >= {FIRST_USER_OID} AND nspname <> '{SCHEMA}'"""
-        holders = await self._transaction.connection.query(
-            f"""{with_type_parts(columns)}
-                SELECT whole, pg_describe_object('pg_class'::regclass, split_part(whole, ' ', 1)::oid,
-                                                 split_part(whole, ' ', 2)::int)
-                FROM parts WHERE type = (SELECT reltype FROM pg_class WHERE oid = {table.oid})"""
-        )
+        row_type = f"(SELECT reltype FROM pg_class WHERE oid = {table.oid})"
+        holders = await find_holders(self._transaction.connection, row_type)
         copies = self._transaction.copies.values() if holders else ()
-        copied = {f"{copy.table_oid} {binding.attnum}" for copy in copies for binding in copy.bindings}
-        return next((shown for column, shown in holders if column not in copied), None)
+        copied = {(copy.table_oid, binding.attnum) for copy in copies for binding in copy.bindings}
+        return next((one.description for one in holders if (one.table_oid, one.attnum) not in copied), None)
 
     def _may_go(self, structure: Structure, user: SchemaObject) -> bool:
         """Tell whether an object is a copy of one that the source has since dropped or changed."""

@@ -15,11 +15,10 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
+from yb_extract.targets.postgres.columns.holders import find_holders
 from yb_extract.targets.postgres.structure.members import own_attributes
 from yb_extract.targets.postgres.structure.steps import Step
 
-_TABLES = """SELECT nspname, relname{more} FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-             {joins} WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{schema}' AND {test}"""
 _FOREIGN_ROWS = "rows that the Replicat did not write"
 
 Copies = Mapping[Name, Collection[str]]
@@ -33,9 +32,7 @@ async def find_loss(connection: Connection, step: Step, source: SchemaObject | N
     if found.kind is Kind.COMPOSITE:
         return await _lost_attributes(connection, step, found, source, copies)
     if found.kind is Kind.EXTENSION:
-        members = f"""c.oid IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass
-            AND refclassid = 'pg_extension'::regclass AND refobjid = {_oid(found)} AND deptype = 'e')"""
-        for schema, name in await connection.query(_tables(members)):
+        for schema, name in await connection.query(_tables_of_extension(found)):
             if loss := await _look_for(connection, (schema or "", name or ""), "true"):
                 return loss
     elif found.table and (condition := _rows_at_stake(step, found)):
@@ -53,9 +50,8 @@ async def _lost_attributes(
     if user := await connection.value(_users_of_attributes(found, [*dropped.values()])):
         return f"the target's {user} uses the attribute"
     own = own_attributes(source or step.subject, found)
-    for row in await connection.query(_holders(found)):
-        schema, name, column, place = (text or "" for text in row)
-        table, value = (schema, name), sql.name(column)
+    for holder in await find_holders(connection, f"{_oid(found)}::oid"):
+        table, column, place, value = holder.table, holder.column, holder.place, sql.name(holder.column)
         is_copied = table in copies and column not in copies[table]
         for attribute in (one for one in dropped if one in own or not is_copied):
             if place == "typed" and column != attribute:
@@ -96,30 +92,12 @@ def _rows_at_stake(step: Step, found: SchemaObject) -> str:
     return f"{name}::{new}::{old}::text <> {name}::text" if new != old else ""
 
 
-def _tables(test: str, more: str = "", joins: str = "") -> str:
-    return _TABLES.format(test=test, more=more, joins=joins, schema=SCHEMA)
-
-
-def _holders(composite: SchemaObject) -> str:
-    """Query the columns that hold a composite type, each with how it does.
-
-    That is as its `whole` value, `nested` at any depth, or as one attribute of a `typed` table.
-    """
-    oid = _oid(composite)
-    columns = _tables(
-        f"(atttypid IN (TABLE holders) OR reloftype = {oid})",
-        f", attname, CASE {oid} WHEN reloftype THEN 'typed' WHEN atttypid THEN 'whole' ELSE 'nested' END",
-        "JOIN pg_attribute ON attrelid = c.oid AND attnum > 0",
-    )
+def _tables_of_extension(extension: SchemaObject) -> str:
     return f"""
-        WITH RECURSIVE holders(id) AS (
-            SELECT {oid}::oid
-            UNION
-            SELECT coalesce(c.reltype, objid) FROM holders
-            JOIN pg_depend ON refclassid = 'pg_type'::regclass AND refobjid = id
-            LEFT JOIN pg_class c ON classid = 'pg_class'::regclass AND c.oid = objid
-            WHERE classid IN ('pg_type'::regclass, 'pg_class'::regclass))
-        {columns}"""
+        SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{SCHEMA}' AND c.oid IN (
+            SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass
+              AND refclassid = 'pg_extension'::regclass AND refobjid = {_oid(extension)} AND deptype = 'e')"""
 
 
 def _users_of_attributes(composite: SchemaObject, numbers: list[int]) -> str:

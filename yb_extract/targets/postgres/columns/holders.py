@@ -1,0 +1,44 @@
+"""Finds the target's columns whose values hold a composite type, since a change of the type changes those."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from yb_extract.model.names import Name
+from yb_extract.postgres.catalog.queries import FIRST_USER_OID
+from yb_extract.postgres.catalog.type_parts import with_type_parts
+from yb_extract.postgres.connection import Connection
+from yb_extract.postgres.replication.heartbeat_table import SCHEMA
+
+
+class Holder(Struct, frozen=True):
+    """A column that holds a composite type."""
+
+    table: Name
+    table_oid: int
+    column: str
+    attnum: int
+    place: Literal["whole", "nested", "typed"]
+    """The type is its whole value, or nested in that at any depth; or it is one attribute of a typed table."""
+    description: str
+
+
+async def find_holders(connection: Connection, type_oid: str) -> list[Holder]:
+    """Return the holders in all tables that store rows, except ours. `type_oid` is SQL for the type's OID."""
+    used = f"SELECT DISTINCT atttypid, atttypid, -1 FROM pg_attribute WHERE atttypid >= {FIRST_USER_OID}"
+    return await connection.fetch(
+        f"""{with_type_parts(used)}
+            SELECT json_build_array(nspname, relname) AS "table", c.oid::bigint AS table_oid,
+                   attname AS "column", attnum,
+                   CASE {type_oid} WHEN reloftype THEN 'typed' WHEN atttypid THEN 'whole' ELSE 'nested' END
+                       AS place,
+                   pg_describe_object('pg_class'::regclass, c.oid, attnum) AS description
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+            WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{SCHEMA}'
+              AND (reloftype = {type_oid} OR atttypid IN (
+                  SELECT whole FROM parts WHERE type = {type_oid}
+                      OR type IN (SELECT reltype FROM pg_class WHERE reloftype = {type_oid})))
+            ORDER BY c.oid, attnum""",
+        Holder,
+    )
