@@ -19,7 +19,7 @@ class Holder(Struct, frozen=True):
     column: str
     attnum: int
     place: Literal["whole", "nested", "typed"]
-    """The type is its whole value, or nested in that at any depth; or it is one attribute of a typed table."""
+    """Whether the type is its whole value or nested in that, or the column is a typed table's attribute."""
     description: str
 
 

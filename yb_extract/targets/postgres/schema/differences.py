@@ -104,10 +104,11 @@ def obstacle(server: TargetServer, copy: TableCopy, table: TargetTable) -> YbxEr
         additions = ", ".join(f"ADD {sql.name(column.name)} {type_of(column)}" for column in lost)
         fix = f"ALTER TABLE {table.sql_name} {additions}; and reload {copy.layout.name} to fill them"
         if table.is_partitioned and copy.layout.derivation:
-            renaming = (
-                f"ALTER TABLE {table.sql_name} RENAME TO {sql.name(aside_name(table.name[1], table.oid))}"
+            aside = sql.name(aside_name(table.name[1], table.oid))
+            fix = (
+                f"to have the Replicat create it anew, ALTER TABLE {table.sql_name} RENAME TO {aside}; "
+                f"or to keep your partitions, {fix}"
             )
-            fix = f"have the Replicat create the derived table, after {renaming}; or to keep your partitions, {fix}"
         message = f"{table.display_name} lacks the columns ({names}) of {copy.layout.name}"
         return YbxError(Code.TARGET_TABLE_UNSUITABLE, message, fix)
     return _other_amounts(server, copy, table)
