@@ -252,6 +252,14 @@ class CheckpointStore:
         copies = (msgspec.json.decode(state or "", type=TableCopy) for [state] in rows)
         return {copy.source: copy for copy in copies}
 
+    async def read_others_targets(self) -> set[Name]:
+        """Return the tables that the database's other Replicats have copies in."""
+        rows = await self._connection.query(
+            f"""SELECT target ->> 0, target ->> 1
+                FROM (SELECT state::json -> 'target' FROM {TABLES} WHERE NOT {self.is_ours}) AS t(target)"""
+        )
+        return {(schema, table) for schema, table in rows if schema and table}
+
     def write_copies(self, copies: Iterable[TableCopy]) -> str:
         return self._write(TABLES, "state", {copy.source: _as_json(copy) for copy in copies})
 

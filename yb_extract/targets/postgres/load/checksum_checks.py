@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -69,6 +70,23 @@ async def has_our_keys(transaction: TargetTransaction, copy: TableCopy, table: T
     if own.is_in_doubt or not own.attnums:
         return not own.is_in_doubt
     return own.has_sum(*await sum_table(transaction, copy.part_of(table), [key_sum(own, columns_of(table))]))
+
+
+class CheckedRows(NamedTuple):
+    """How many rows a copy's table has, and whether they are just the ones that we wrote."""
+
+    number: int
+    are_ours: bool
+
+
+async def check_rows(transaction: TargetTransaction, copy: TableCopy, table: TargetTable) -> CheckedRows:
+    """Count and sum the copy's part of a table, and compare that with its `RowChecksum`."""
+    await transaction.before_scan()
+    rows = await paging.count_rows(transaction.server, copy.part_of(table))
+    own = transaction.applier.own_rows.get(copy.source)
+    return CheckedRows(
+        rows, bool(own and rows in own.counts and await has_our_keys(transaction, copy, table))
+    )
 
 
 async def _check_and_sum(

@@ -16,7 +16,7 @@ from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.apply.destination import CollisionMode, Destination, destination_of
 from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.columns.retyping import WouldLoseValues
-from yb_extract.targets.postgres.load import checksum_checks, merge, paging
+from yb_extract.targets.postgres.load import checksum_checks, merge
 from yb_extract.targets.postgres.load.merge import Merge
 from yb_extract.targets.postgres.schema import ddl_plan
 from yb_extract.targets.postgres.schema.evolution import SchemaEvolution
@@ -203,14 +203,8 @@ class Reloads:
         return None if await self.is_permitted(copy) else (await self._check_ownership(copy, table))[1]
 
     async def _check_ownership(self, copy: TableCopy, table: TargetTable) -> tuple[int, MergeHeld | None]:
-        await self._transaction.before_scan()
-        rows, own = (
-            await paging.count_rows(self._server, copy.part_of(table)),
-            self._own_rows.get(copy.source),
-        )
-        if own and rows in own.counts and await checksum_checks.has_our_keys(self._transaction, copy, table):
-            return rows, None
-        return rows, _foreign_rows(table, rows, own)
+        rows, are_ours = await checksum_checks.check_rows(self._transaction, copy, table)
+        return rows, None if are_ours else _foreign_rows(table, rows, self._own_rows.get(copy.source))
 
     async def _judge_relatives(
         self, table: TargetTable, columns: list[TargetColumn]

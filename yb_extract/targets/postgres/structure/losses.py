@@ -2,10 +2,8 @@
 
 Such values are in the tables whose rows are not streamed: the DBA's, another Replicat's, an extension's, and
 those that a twin has only as empty tables. In a copy, they are in the columns and in the attributes of
-composite types that only the target has.
+composite types that only the target has, and in the rows that somebody else has put there.
 """
-
-from collections.abc import Collection, Mapping
 
 from yb_extract.errors import Retry
 from yb_extract.model.layout import display_name
@@ -16,21 +14,18 @@ from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
 from yb_extract.targets.postgres.columns.holders import find_holders
-from yb_extract.targets.postgres.structure.members import own_attributes
+from yb_extract.targets.postgres.structure.copied_values import CopiedValues
+from yb_extract.targets.postgres.structure.members import dropped_attributes, own_attributes
 from yb_extract.targets.postgres.structure.steps import Step
 
-_FOREIGN_ROWS = "rows that the Replicat did not write"
-
-Copies = Mapping[Name, Collection[str]]
-"""The tables whose rows are the source's, each with the columns that only the target has."""
+_FOREIGN_ROWS = "has rows that the Replicat did not write"
+_UNKNOWN_ROWS = "may have rows that the Replicat did not write, which only ALLOW REPLACEROWS lets it change"
 
 
-async def find_loss(connection: Connection, step: Step, source: SchemaObject | None, copies: Copies) -> str:
-    """Return what a step would destroy, or "". `source` is the object as the target last followed it."""
+async def find_loss(connection: Connection, step: Step) -> str:
+    """Return what a step on a table, a column or an extension would destroy, or ""."""
     if not (found := step.replaces):
         return ""
-    if found.kind is Kind.COMPOSITE:
-        return await _lost_attributes(connection, step, found, source, copies)
     if found.kind is Kind.EXTENSION:
         for schema, name in await connection.query(_tables_of_extension(found)):
             if loss := await _look_for(connection, (schema or "", name or ""), "true"):
@@ -40,27 +35,31 @@ async def find_loss(connection: Connection, step: Step, source: SchemaObject | N
     return ""
 
 
-async def _lost_attributes(
-    connection: Connection, step: Step, found: SchemaObject, source: SchemaObject | None, copies: Copies
+async def find_attribute_loss(
+    connection: Connection, step: Step, source: SchemaObject | None, copied: CopiedValues
 ) -> str:
-    """Return what would be destroyed with the attributes that a step drops, or ""."""
-    kept = {member.name for member in step.subject.members}
-    if not (dropped := {member.name: member.id for member in found.members if member.name not in kept}):
+    """Return what would be destroyed with the attributes that a step drops from a composite type, or "".
+
+    `source` is the type as the target last followed it.
+    """
+    if not ((found := step.replaces) and (dropped := dropped_attributes(found, step.subject))):
         return ""
     if user := await connection.value(_users_of_attributes(found, [*dropped.values()])):
         return f"the target's {user} uses the attribute"
     own = own_attributes(source or step.subject, found)
     for holder in await find_holders(connection, f"{_oid(found)}::oid"):
-        table, column, place, value = holder.table, holder.column, holder.place, sql.name(holder.column)
-        is_copied = table in copies and column not in copies[table]
-        for attribute in (one for one in dropped if one in own or not is_copied):
-            if place == "typed" and column != attribute:
+        table, column, value = holder.table, holder.column, sql.name(holder.column)
+        for attribute in dropped:
+            if holder.place == "typed" and column != attribute:
                 continue
             # Inside an array or another type, any value counts as one that has the attribute.
-            part = f"({value}).{sql.name(attribute)}" if place == "whole" else value
-            what = f"values that the Replicat did not write in the attribute {attribute} of {column}"
-            what = what if table in copies else _FOREIGN_ROWS
-            if loss := await _look_for(connection, table, f"num_nulls({part}) = 0", what, only="ONLY"):
+            part = f"({value}).{sql.name(attribute)}" if holder.place == "whole" else value
+            at_stake, what = f"num_nulls({part}) = 0", _FOREIGN_ROWS
+            if attribute not in own and copied.has_column(table, column):
+                at_stake, what = f"{at_stake} AND ({await copied.rows(table)}) IS NOT TRUE", _UNKNOWN_ROWS
+            elif table in copied.tables:
+                what = f"has values that the Replicat did not write in the attribute {attribute} of {column}"
+            if loss := await _look_for(connection, table, at_stake, what, only="ONLY"):
                 return loss
     return ""
 
@@ -71,7 +70,7 @@ async def _look_for(
     """Return the reason not to go on if a table may have rows that meet a condition, or else ""."""
     try:
         if await connection.query(f"SELECT FROM {only} {sql.name(*table)} WHERE {condition} LIMIT 1"):
-            return f"{display_name(*table)} has {what}"
+            return f"{display_name(*table)} {what}"
     except ServerError as error:
         if error.retry is Retry.ALWAYS:
             raise

@@ -76,6 +76,12 @@ def member_renames(old: SchemaObject, new: SchemaObject, found: SchemaObject) ->
     return [*aside.items(), *((aside.get(name, name), wanted) for name, _, wanted in pending)]
 
 
+def dropped_attributes(found: SchemaObject, wanted: SchemaObject) -> dict[str, int]:
+    """Return the attributes that the target's type loses when it becomes `wanted`, with their numbers."""
+    kept = {member.name for member in wanted.members}
+    return {member.name: member.id for member in found.members if member.name not in kept}
+
+
 def own_attributes(source: SchemaObject, found: SchemaObject) -> set[str]:
     """Return the attributes that only the target's type has. One in a missing one's place was renamed."""
     theirs, present = ([member.name for member in one.members] for one in (source, found))

@@ -23,8 +23,9 @@ from yb_extract.postgres.structure.reader import read_structure
 from yb_extract.postgres.structure.statements import run_statement
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.load.indexes import DeferredIndexes
+from yb_extract.targets.postgres.structure.copied_values import CopiedValues
 from yb_extract.targets.postgres.structure.links import Links, LinkStore, StructureProgress
-from yb_extract.targets.postgres.structure.losses import find_loss
+from yb_extract.targets.postgres.structure.losses import find_attribute_loss, find_loss
 from yb_extract.targets.postgres.structure.matching import HOLDS_DATA, Matching, digest
 from yb_extract.targets.postgres.structure.plan import Plan
 from yb_extract.targets.postgres.structure.steps import Hindrance, Step, TargetFacts
@@ -145,12 +146,11 @@ class Reconciler:
         if not step.replaces:
             return True
         loss = await self._other_source(step, step.replaces)
-        if not loss and step.replaces.kind in HOLDS_DATA:
-            unmapped = (n for n, o in wanted.source.tables.items() if o.id not in wanted.structure.objects)
-            own = self._own_columns() if step.replaces.kind is Kind.COMPOSITE else {}
-            copies = {name: own.get(name, ()) for name in (*facts.streamed, *unmapped)}
-            link = self.links.get(step.key)
-            loss = await find_loss(self._connection, step, link.source if link else None, copies)
+        if not loss and step.replaces.kind is Kind.COMPOSITE:
+            link, copied = self.links.get(step.key), await self._copied_values(wanted, facts)
+            loss = await find_attribute_loss(self._connection, step, link.source if link else None, copied)
+        elif not loss and step.replaces.kind in HOLDS_DATA:
+            loss = await find_loss(self._connection, step)
         if not loss:
             return True
         is_drop = step.action == "drop"
@@ -161,17 +161,10 @@ class Reconciler:
             raise as_error(plan.hindrances[step.key], Code.TARGET_TABLE_UNSUITABLE)
         return False
 
-    def _own_columns(self) -> dict[Name, set[str]]:
-        """Return the stored columns of each copy's table that no column of the source has filled."""
-        own: dict[Name, set[str]] = {}
-        for copy in self._transaction.copies.values():
-            if copy.target and (table := self._transaction.tables.get(copy.target)):
-                attnums = {binding.attnum for binding in copy.bindings}.union(copy.kept)
-                names = () if copy.table_oid == table.oid and any(attnums) else copy.layout.column_names
-                ours = (c.name for c in table.columns if c.attnum in attnums or c.name in names)
-                stored = {column.name for column in table.columns if not column.is_generated}
-                own.setdefault(copy.target, stored).difference_update(ours)
-        return own
+    async def _copied_values(self, wanted: WantedStructure, facts: TargetFacts) -> CopiedValues:
+        unmapped = {n for n, o in wanted.source.tables.items() if o.id not in wanted.structure.objects}
+        shared = unmapped & await self._transaction.store.read_others_targets() if unmapped else set()
+        return CopiedValues(self._transaction, facts.streamed, shared)
 
     async def _other_source(self, step: Step, found: SchemaObject) -> str:
         """Return which Replicat has the same counterpart for another source's object, or ""."""

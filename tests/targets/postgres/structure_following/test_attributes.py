@@ -1,0 +1,68 @@
+"""A composite type's attributes come and go without harm to what the DBA has written in a copy."""
+
+import pytest
+
+from tests.support.replicat import LOADED, Replicat
+
+PAIR = "CREATE TYPE pair AS (x int, y int)"
+TABLE = "CREATE TABLE {0} (id int PRIMARY KEY, p pair); INSERT INTO {0} VALUES (1, '(1,2)')".format
+DROP = "ALTER TYPE pair DROP ATTRIBUTE y"
+ALL = "MAP public.*, TARGET public.*;"
+SHARED = "MAP public.t, TARGET public.t, COLMAP (USEDEFAULTS, origin = 'eu'), KEYCOLS (origin, id);"
+
+
+def start(replicat, *tables, lines="DDL INCLUDE ALL", maps=ALL):
+    replicat.source.sql(PAIR, *map(TABLE, tables))
+    replicat.extract.register(LOADED)
+    replicat.configure(lines, maps).sync()
+
+
+def pairs(server, table="t"):
+    return [text for [text] in server.sql(f"SELECT p::text FROM {table} ORDER BY id")]
+
+
+@pytest.mark.parametrize(
+    ("maps", "own"),
+    [
+        (ALL, "INSERT INTO t VALUES (9, '(8,9)')"),
+        (ALL, "UPDATE t SET id = 9, p = '(8,9)'"),
+        (SHARED, "INSERT INTO t (id, p, origin) VALUES (9, '(8,9)', 'own')"),
+    ],
+    ids=["added", "replaced", "beside a scope"],
+)
+@pytest.mark.parametrize("lines", ["", "DDL INCLUDE ALL"])
+def test_an_attribute_is_not_dropped_from_the_dbas_rows_unless_allowed(pg_replicat, lines, maps, own):
+    replicat = pg_replicat
+    start(replicat, "t", lines=lines, maps=maps)
+    replicat.target.sql(own)
+    replicat.source.sql(DROP)
+    said = replicat.sync(expect=3).stderr
+    assert pairs(replicat.target)[-1] == "(8,9)"
+    assert "public.t may have rows that the Replicat did not write" in said
+    replicat.configure(f"{lines}\nALLOW REPLACEROWS", maps).sync()
+    assert pairs(replicat.target)[0] == "(1)"
+
+
+@pytest.mark.parametrize("release", [None, "2024.2"])
+def test_an_attribute_is_dropped_once_the_dbas_rows_are_moved(replicat_between, release):
+    replicat = replicat_between(None, release)
+    start(replicat, "t", maps=f"{ALL}\nMAP public.*, TARGET log.*, INSERTALLRECORDS;")
+    replicat.target.sql("INSERT INTO t VALUES (9, '(8,9)')")
+    replicat.source.sql(DROP)
+    replicat.sync(expect=3)
+    assert replicat.target.value("DELETE FROM t WHERE id = 9 RETURNING p::text") == "(8,9)"
+    replicat.sync()
+    assert pairs(replicat.target) == ["(1)"]
+
+
+def test_an_unmapped_table_is_the_dbas_unless_another_replicat_writes_it(pg_replicat):
+    replicat = pg_replicat
+    start(replicat, "t", "other", "own", maps="MAP public.t, TARGET public.t;")
+    other = Replicat(replicat.extract, replicat.target, "REP2")
+    other.configure(maps="MAP public.other, TARGET public.other;").catch_up()
+    replicat.target.sql(TABLE("own"))
+    replicat.source.sql(DROP)
+    assert "public.own has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    replicat.target.sql("DROP TABLE own")
+    replicat.sync()
+    assert pairs(replicat.target, "other") == ["(1)"]
