@@ -155,7 +155,7 @@ def test_xml_that_prints_differently_on_the_target_is_still_ours(pg_replicat):
     assert_a_truncate_empties_only(pg_replicat, ["t"], ["t"])
 
 
-def change_type(replicat, name, statement, label=None, *, meanwhile=(), dies=False):
+def change_type(replicat, name, statement, label=None, *, dropped=(), meanwhile=(), dies=False):
     """Alter a type on the target as the Replicat does, with some statements of others in the middle."""
 
     async def change():
@@ -163,7 +163,7 @@ def change_type(replicat, name, statement, label=None, *, meanwhile=(), dies=Fal
         await session.open()
         transaction = session._transaction
         try:
-            async with around_type_change(transaction, name, label):
+            async with around_type_change(transaction, name, label, dropped):
                 replicat.on_both(statement)
                 replicat.target.sql("SELECT", *meanwhile)
                 if dies:

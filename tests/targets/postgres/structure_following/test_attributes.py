@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.replicat import LOADED, Replicat
+from tests.targets.postgres.test_merge_safety import KEYLESS
+from tests.targets.postgres.test_row_checksums import assert_a_truncate_empties_only, change_type
 
 PAIR = "CREATE TYPE pair AS (x int, y int)"
 TABLE = "CREATE TABLE {0} (id int PRIMARY KEY, p pair); INSERT INTO {0} VALUES (1, '(1,2)')".format
@@ -66,3 +68,54 @@ def test_an_unmapped_table_is_the_dbas_unless_another_replicat_writes_it(pg_repl
     replicat.target.sql("DROP TABLE own")
     replicat.sync()
     assert pairs(replicat.target, "other") == ["(1)"]
+
+
+HOLDERS = {
+    "pair": "'({},2)'",
+    "pairs": "ARRAY['({},2)'::pair, NULL]",
+    "nest": "ROW('a,)', ARRAY['({},2)'::pair])",
+    "span": "span('({},2)', '(9,2)')",
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "dropped"),
+    [
+        ("ADD ATTRIBUTE z int", ()),
+        ("DROP ATTRIBUTE y", (2,)),
+        ("DROP ATTRIBUTE y, ADD ATTRIBUTE y text", (2,)),
+    ],
+)
+def test_an_edit_after_a_crash_in_alter_type_does_not_pass_for_ours(pg_replicat, change, dropped):
+    replicat, tables = pg_replicat, [f"{kind}_{whose}" for kind in HOLDERS for whose in ("ours", "theirs")]
+    replicat.source.sql(
+        f"{PAIR}; CREATE DOMAIN pairs AS pair[]; CREATE TYPE nest AS (a text, b pairs)",
+        "CREATE TYPE span AS RANGE (subtype = pair)",
+    )
+    for table in tables:
+        kind = table.partition("_")[0]
+        replicat.source.sql(KEYLESS.replace("text", kind).format(table))
+        replicat.source.sql(f"INSERT INTO {table} VALUES (1, {HOLDERS[kind].format(1)}), (2, NULL)")
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    change_type(replicat, "public.pair", f"ALTER TYPE pair {change}", dropped=dropped, dies=True)
+    for kind in HOLDERS:
+        replicat.target.sql(f"UPDATE {kind}_theirs SET v = replace(v::text, '(1', '(7')::{kind}")
+    assert_a_truncate_empties_only(replicat, [f"{kind}_ours" for kind in HOLDERS], tables)
+
+
+@pytest.mark.parametrize(
+    ("statement", "dropped", "edited"),
+    [("ALTER TYPE pair ADD ATTRIBUTE z int", (), "z"), ("SELECT", (2,), "y")],
+)
+def test_nor_does_an_edit_of_the_attribute_that_comes_or_is_yet_to_go(
+    pg_replicat, statement, dropped, edited
+):
+    replicat, tables = pg_replicat, ["ours", "theirs"]
+    replicat.source.sql(PAIR, *(KEYLESS.replace("text", "pair").format(table) for table in tables))
+    replicat.source.sql(*(f"INSERT INTO {table} VALUES (1, '(1,2)')" for table in tables))
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    change_type(replicat, "public.pair", statement, dropped=dropped, dies=True)
+    replicat.target.sql(f"UPDATE theirs SET v.{edited} = 7")
+    assert_a_truncate_empties_only(replicat, ["ours"], tables)

@@ -18,6 +18,18 @@ from msgspec.structs import replace
 _ESCAPES = ((b"\b", b"\\b"), (b"\f", b"\\f"), (b"\v", b"\\v"))
 
 
+class TypeAlteration(Struct, frozen=True):
+    """An ALTER TYPE of a composite type that may be under way, and a table's sum from before it."""
+
+    type_oid: int = field(name="type_oid")
+    attributes: tuple[int, ...] = field(name="attributes")
+    """The numbers of the attributes that the type had."""
+    dropped: tuple[int, ...] = field(name="dropped")
+    key_sum: int | None = field(name="key_sum")
+    shifts: tuple[int, ...] = field(name="shifts")
+    by_server: bool = field(name="by_server")
+
+
 class RowChecksum(Struct, frozen=True):
     """The count and the checksum of the rows that we have written to one table."""
 
@@ -33,7 +45,9 @@ class RowChecksum(Struct, frozen=True):
     masked_labels: tuple[str, ...] = field(name="masked_labels", default=())
     """An enum label's old and new name. While it is renamed, they count as equal in `masked_attnums`."""
     full_attnums: tuple[int, ...] = field(name="full_attnums", default=())
-    """What `attnums` must become again, while it leaves out the columns whose type is being altered."""
+    """What `attnums` must become again, if release 0.2.0 died while it left out an altered type's columns."""
+    alteration: TypeAlteration | None = field(name="alteration", default=None)
+    """Set while the sum covers only what that leaves as it is. See `lasting_values`."""
     collided: int = field(name="collided", default=0)
     """The correction to `count` if our collisions were with rows that somebody else added or removed."""
 

@@ -19,9 +19,10 @@ from yb_extract.postgres import numerics, sql
 from yb_extract.postgres.catalog.type_parts import with_type_parts
 from yb_extract.postgres.errors import ServerError
 from yb_extract.targets.postgres.apply.destination import Destination, TargetField
-from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
+from yb_extract.targets.postgres.apply.row_checksum import RowChecksum, TypeAlteration
 from yb_extract.targets.postgres.catalog import retyped
 from yb_extract.targets.postgres.load import paging
+from yb_extract.targets.postgres.load.lasting_values import TableTypes
 from yb_extract.targets.postgres.load.summing import KeySum, columns_of, key_sum, sum_table
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
@@ -69,7 +70,17 @@ async def has_our_keys(transaction: TargetTransaction, copy: TableCopy, table: T
     own = transaction.applier.own_rows[copy.source]
     if own.is_in_doubt or not own.attnums:
         return not own.is_in_doubt
-    return own.has_sum(*await sum_table(transaction, copy.part_of(table), [key_sum(own, columns_of(table))]))
+    current = await _sum_of(transaction, own, table)
+    return own.has_sum(*await sum_table(transaction, copy.part_of(table), [current]))
+
+
+async def _sum_of(transaction: TargetTransaction, own: RowChecksum, table: TargetTable) -> KeySum:
+    """Describe the sum that a checksum keeps of the table as it is now."""
+    if not own.alteration:
+        return key_sum(own, columns_of(table))
+    await transaction.applier.wait()
+    types = await TableTypes.read(transaction.connection, table)
+    return key_sum(own, types.lasting_columns(table, own.alteration))
 
 
 class CheckedRows(NamedTuple):
@@ -99,7 +110,8 @@ async def _check_and_sum(
     if own.key_sum == 0 and own.counts == (0, 0):  # we have no rows there
         return [0] * (len(sums) + 1)
     await transaction.before_scan()
-    found = await sum_table(transaction, copy.part_of(table), [key_sum(own, columns_of(table)), *sums])
+    current = await _sum_of(transaction, own, table)
+    found = await sum_table(transaction, copy.part_of(table), [current, *sums])
     return found if own.has_sum(found[0]) else []
 
 
@@ -109,7 +121,7 @@ async def change_form(
     """Make the table's sum cover the columns that `form` does, hashed in the same way."""
     records = transaction.applier.own_rows
     if (own := records.get(copy.source)) and (new := own.in_form_of(form)) != own:
-        found = await _check_and_sum(transaction, copy, table, [key_sum(new, columns_of(table))])
+        found = await _check_and_sum(transaction, copy, table, [await _sum_of(transaction, new, table)])
         records[copy.source] = replace(new, key_sum=found[1] if found else None, shifts=())
         transaction.changed.add(copy.source)
 
@@ -201,51 +213,73 @@ def _summed_tables(transaction: TargetTransaction) -> list[tuple[TableCopy, Targ
 
 
 async def finish_type_change(transaction: TargetTransaction) -> None:
-    """Give the sums their full form again, if the last session has ended inside `around_type_change`.
+    """Give the sums their full form again after `around_type_change`, or after a crash inside it.
 
-    This cannot wait for a table's next row, since what others write until then would pass for ours.
+    This cannot wait for a table's next row, since no row can be added to a sum of that form.
     """
     for copy, table in _summed_tables(transaction):
         own = transaction.applier.own_rows[copy.source]
-        if own.full_attnums or own.masked_attnums:
-            form = RowChecksum(attnums=own.full_attnums or own.attnums, by_server=own.by_server)
+        if not (own.full_attnums or own.masked_attnums or own.alteration):
+            continue
+        before = own.alteration
+        form = RowChecksum(attnums=own.full_attnums or own.attnums, by_server=(before or own).by_server)
+        if before and await _is_unaltered(transaction, table, before):  # so what is to be dropped counts too
+            restored = replace(own.in_form_of(form), key_sum=before.key_sum, shifts=before.shifts)
+            transaction.applier.own_rows[copy.source] = restored
+            transaction.changed.add(copy.source)
+        else:
             await change_form(transaction, copy, table, form)
-            await transaction.commit()
+        await transaction.commit()
+
+
+async def _is_unaltered(transaction: TargetTransaction, table: TargetTable, before: TypeAlteration) -> bool:
+    await transaction.applier.wait()
+    types = await TableTypes.read(transaction.connection, table)
+    return types.attribute_numbers(before.type_oid) == before.attributes
 
 
 @asynccontextmanager
 async def around_type_change(
-    transaction: TargetTransaction, type_name: str, label: tuple[str, str] | None
+    transaction: TargetTransaction,
+    type_name: str,
+    label: tuple[str, str] | None,
+    dropped: Collection[int] = (),
 ) -> AsyncIterator[None]:
     """Keep every table's sum valid while the block changes how a type prints. `type_name` is SQL for it.
 
-    Meanwhile the sums treat a `label`'s old and new name as one, or else leave out the type's columns. So
-    they hold whether or not the DDL has run, also after a crash. Call it outside any transaction. The block
-    must write no rows, and must let any error end the session.
+    Meanwhile the sums treat a `label`'s old and new name as one, or else leave out a composite type's
+    new attributes and those with the numbers in `dropped`. So they hold whether or not the DDL has run, also
+    after a crash. Call it outside any transaction. The block must write no rows, and must let any error end
+    the session.
     """
     records = transaction.applier.own_rows
     tables = {table.oid: (copy, table) for copy, table in _summed_tables(transaction)}
     columns = f"""SELECT concat(attrelid, ' ', attnum), atttypid, atttypmod FROM pg_attribute
                   WHERE attrelid = ANY(ARRAY{[*tables]}::oid[]) AND attnum > 0 AND NOT attisdropped"""
     await transaction.applier.wait()
+    type_oid = int(
+        await transaction.connection.value(f"SELECT to_regtype({sql.literal(type_name)})::oid") or 0
+    )
     affected: defaultdict[int, list[int]] = defaultdict(list)
     for [column] in await transaction.connection.query(
         f"""{with_type_parts(columns)}
-            SELECT DISTINCT whole FROM parts WHERE type = to_regtype({sql.literal(type_name)}) ORDER BY 1"""
+            SELECT DISTINCT whole FROM parts WHERE type = {type_oid}::oid ORDER BY 1"""
     ):
         oid, attnum = map(int, (column or "").split())
         if attnum in records[tables[oid][0].source].attnums:
             affected[oid].append(attnum)
-    forms = {oid: records[tables[oid][0].source] for oid in affected}
-    for oid, form in forms.items():
+    for oid, attnums in affected.items():
+        copy, table = tables[oid]
+        own = records[copy.source]
         if label:
-            interim = replace(form, masked_attnums=tuple(affected[oid]), masked_labels=label)
+            interim = replace(own, masked_attnums=tuple(attnums), masked_labels=label)
         else:
-            others = tuple(attnum for attnum in form.attnums if attnum not in affected[oid])
-            interim = RowChecksum(attnums=others or (0,), by_server=True, full_attnums=form.attnums)
-        await change_form(transaction, *tables[oid], interim)
+            numbers = (await TableTypes.read(transaction.connection, table)).attribute_numbers(type_oid)
+            alteration = TypeAlteration(
+                type_oid, numbers, (*dropped,), own.key_sum, own.shifts, own.by_server
+            )
+            interim = replace(own, by_server=True, alteration=alteration)
+        await change_form(transaction, copy, table, interim)
     await transaction.commit()
     yield
-    for oid, form in forms.items():
-        await change_form(transaction, *tables[oid], replace(form, masked_attnums=(), masked_labels=()))
-    await transaction.commit()
+    await finish_type_change(transaction)

@@ -27,6 +27,7 @@ from yb_extract.targets.postgres.structure.copied_values import CopiedValues
 from yb_extract.targets.postgres.structure.links import Links, LinkStore, StructureProgress
 from yb_extract.targets.postgres.structure.losses import find_attribute_loss, find_loss
 from yb_extract.targets.postgres.structure.matching import HOLDS_DATA, Matching, digest
+from yb_extract.targets.postgres.structure.members import dropped_attributes
 from yb_extract.targets.postgres.structure.plan import Plan
 from yb_extract.targets.postgres.structure.steps import Hindrance, Step, TargetFacts
 from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure
@@ -258,7 +259,8 @@ class Reconciler:
         if not (found and (step.label or (step.action == "alter" and found.kind is Kind.COMPOSITE))):
             return await self._try(step)
         name = sql.name(*found.qualified_name)
-        async with checksum_checks.around_type_change(self._transaction, name, step.label):
+        dropped = () if step.label else dropped_attributes(found, step.subject).values()
+        async with checksum_checks.around_type_change(self._transaction, name, step.label, dropped):
             error = await self._try(step)
             if error and step.label:
                 is_passing = error.retry is Retry.ALWAYS
