@@ -1,48 +1,25 @@
-"""Compiles a derived table for one layout of its source: its own layout, and its rows from the source's."""
+"""Follows a derived table through the layouts of its source, and makes its rows from the source's."""
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from zlib import crc32
 
 from msgspec import structs
 
-from yb_extract.errors import Code, YbxError
+from yb_extract.errors import YbxError
+from yb_extract.mapping.compiled_route import COMMIT_TIME, OPERATION, POSITION, CompiledRoute, skips_removals
 from yb_extract.mapping.errors import RowIncomplete
 from yb_extract.mapping.expressions.terms import NO_TRANSACTION, TIMESTAMPTZ, Transaction
-from yb_extract.mapping.expressions.tree import Node, quoted
 from yb_extract.mapping.followed_columns import LaterName, blanked_names, following, joined, revealed_columns
-from yb_extract.mapping.map_rules import MapRule, Route
+from yb_extract.mapping.map_rules import Route
 from yb_extract.mapping.reshaped_changes import split_at_key_changes, with_nulls
-from yb_extract.mapping.row_rules import RowRules
 from yb_extract.mapping.table_mapping import TableMapping
-from yb_extract.model.derived import UNDERIVED, Derivation, Scope, derived_name
+from yb_extract.model.derived import UNDERIVED, Derivation, derived_name
 from yb_extract.model.layout import ColumnChange, Layout, display_name
 from yb_extract.model.position import Position
-from yb_extract.model.records import Boundary, ChangeOp
+from yb_extract.model.records import Boundary
 from yb_extract.model.refusals import INCOMPLETE
 from yb_extract.model.row_batch import RowBatch
 from yb_extract.model.row_codec import RAW_NULL, encode_copy_field, new_row_message
-
-PARTITION_COLUMN = "source_partition"
-"""Says which partition a row is from, so that a load of one leaves the others' rows alone."""
-_POSITION, _OPERATION = "RECORD POSITION", "GGHEADER OPTYPE"
-_COMMIT_TIME = ("GGHEADER COMMITTIMESTAMP", "TRANSACTION TIMESTAMP")
-_HISTORY_COLUMNS = {_POSITION: "trail_position", _OPERATION: "trail_operation"}
-"""What every history records, and the column for it if the COLMAP has none."""
-_SOFT_DELETE = "@IF (GGS_OP_TYPE = 'DELETE', GGS_TRANS_TIMESTAMP, NULL)"
-_NEW_KEY_POSITION = "@STRCAT (@GETENV ('RECORD', 'POSITION'), '+')"
-_APPENDS: dict[ChangeOp, ChangeOp] = {"update": "insert", "delete": "insert"}
-
-
-@dataclass(frozen=True)
-class _Compiled:
-    """One MAP, with the columns that its options add."""
-
-    rules: RowRules
-    mapping: TableMapping
-    for_new_keys: TableMapping | None
-    """Set if a change of key is written as a delete and an insert. It maps the insert."""
 
 
 class DerivedTable:
@@ -90,8 +67,8 @@ class DerivedTable:
             in_root = {"root_id": source.root_id, "root_columns": source.root_columns}
             derivation = structs.replace(derivation, source_columns=numbered, **in_root)
         try:
-            self._compiled = {rule: self._compile(rule) for rule in route.rules}
-            output = self._output()
+            self._maps = CompiledRoute(route, source, self._renamed)
+            self._compiled, output = self._maps.by_rule, self._maps.output()
             if fingerprint != named.fingerprint:
                 self._refuse_early_edit(named, {*derivation.own_names}, output)
             derivation = structs.replace(
@@ -100,13 +77,14 @@ class DerivedTable:
                 is_history=route.is_history,
                 position_column=self.position_column if route.is_history else "",
                 soft_delete=route.soft_delete,
-                scope=self._scope(),
-                inputs=self._inputs(),
-                formulas=self._formulas(),
+                scope=self._maps.scope(),
+                inputs=self._maps.inputs(),
+                formulas=self._maps.formulas(),
             )
         except YbxError as error:
             self.error, self._compiled = error, {}
-            output = Layout("", "", 0, (), (), source.replica_identity, keeps_rows=self._skips_removals)
+            keeps_rows = skips_removals(route, source)
+            output = Layout("", "", 0, (), (), source.replica_identity, keeps_rows=keeps_rows)
             derivation = structs.replace(derivation, problem=f"{error.message}; {error.fix}")
         self.gap_reason = _gap_reason(route, stored, derivation)
         """Why the target's rows need a load, if they do."""
@@ -123,7 +101,7 @@ class DerivedTable:
         if revealed and (new := unknown.difference(dict(before.inputs))):
             old = display_name(min(revealed))
             problem = f"assigns {display_name(min(new))}, which the table lacks, and lets {old} through"
-            raise self._invalid(
+            raise self._maps.invalid(
                 problem, f"if {old} was renamed, let the Extract catch up; or add {old} = {old}"
             )
 
@@ -141,19 +119,16 @@ class DerivedTable:
     @property
     def mapping(self) -> TableMapping:
         """The mapping of inserted and loaded rows. There is none while the table has a `problem`."""
-        return self._compiled[self.route.rule_for("load") or self.route.rules[0]].mapping
+        return self._maps.mapping
 
     @property
     def position_column(self) -> str:
         """The column that orders a history."""
-        return self._columns_of(_POSITION)[0]
+        return self._maps.position_column
 
     @property
     def operation_column(self) -> str:
-        return self._columns_of(_OPERATION)[0]
-
-    def _columns_of(self, *facts: str) -> list[str]:
-        return _columns_of(self._compiled[self.route.rules[0]].rules, *facts)
+        return self._maps.columns_of(OPERATION)[0]
 
     def starting_at(self, position: Position, relation_id: int) -> "DerivedTable":
         """Note the position from which the table follows its source's layouts, and return the table."""
@@ -227,115 +202,10 @@ class DerivedTable:
             for change in changes
         )
 
-    def _inputs(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
-        reads: dict[str, set[str]] = {}
-        for compiled in self._compiled.values():
-            for output in compiled.mapping.outputs:
-                reads.setdefault(output.column.name, set()).update(output.reads)
-        return tuple((name, tuple(sorted(sources))) for name, sources in reads.items() if sources != {name})
-
-    def _formulas(self) -> tuple[tuple[str, int], ...]:
-        """Return a checksum of each expression that reads columns. It does not depend on their names."""
-        numbers = {column.name: str(column.attnum) for column in self.source.columns}
-        numbers |= {was: numbers.get(now, now) for was, now in self._renamed.items()}
-        rules = (self.route.rule_for("load") or self.route.rules[0]).rows
-        texts = ((a.target, str(a.value.normalized(numbers))) for a in rules.assignments if a.value.columns)
-        plain = {name: str(Node("column", number)) for name, number in numbers.items()}
-        return tuple((name, crc32(text.encode())) for name, text in texts if text != plain.get(name))
-
-    def _compile(self, rule: MapRule) -> _Compiled:
-        route, rules, key = self.route, rule.rows, rule.key_columns
-        added = {route.soft_delete: _SOFT_DELETE} if route.soft_delete else {}
-        for fact, column in _HISTORY_COLUMNS.items() if route.is_history else ():
-            if not _columns_of(rules, fact):
-                added[column] = f"@GETENV ({', '.join(map(quoted, fact.split()))})"
-        if route.parent:
-            added[PARTITION_COLUMN] = quoted(self.source.name)
-            key += () if route.is_history else (PARTITION_COLUMN,)
-        copied = self.source.column_names if not rules.column_map or rules.column_map.uses_defaults else ()
-        for column, expression in added.items():
-            if column in copied or any(each.target == column for each in rules.assignments):
-                fix = "give SOFTDELETE a new name" if column == route.soft_delete else "rename it in a COLMAP"
-                raise self._invalid(f"needs the column {display_name(column)} for itself, and has one", fix)
-            rules = rules.assigning(column, expression)
-        converts = _APPENDS if route.is_history else dict(rule.converts)
-        converts = converts | {"delete": "update"} if route.soft_delete else converts
-
-        def mapping(of: RowRules) -> TableMapping:
-            return TableMapping(
-                self.source,
-                key,
-                rules=of,
-                renames=self._renamed,
-                converts=converts,
-                is_history=route.is_history,
-            )
-
-        if not (route.soft_delete or (route.is_history and rule.ignored.isdisjoint({"insert", "delete"}))):
-            return _Compiled(rules, mapping(rules), None)
-        for_new_keys = rules
-        for column in _columns_of(rules, _POSITION) if route.is_history else ():
-            for_new_keys = for_new_keys.assigning(column, _NEW_KEY_POSITION)
-        return _Compiled(rules, mapping(rules), mapping(for_new_keys))
-
-    def _invalid(self, problem: str, fix: str) -> YbxError:
-        both = f"{self.source.name} to {display_name(*self.route.target)}"
-        return YbxError(Code.MAPPING_INVALID, f"the MAP of {both} {problem}", fix)
-
-    def _output(self) -> Layout:
-        """Return the layout that the target gets. It is no member of a tree, and computes no column."""
-        route, mapping = self.route, self.mapping
-        mappings = [compiled.mapping for compiled in self._compiled.values()]
-        if len({(tuple((c.name, c.type_name) for c in m.output.columns), m.key) for m in mappings}) > 1:
-            fix = "list the same columns in each COLMAP, in the same order and with the same types"
-            raise self._invalid("stands twice, with other columns or another key", fix)
-        converts_deletes = any(dict(rule.converts).get("delete") == "update" for rule in route.rules)
-        if (route.soft_delete or converts_deletes) and not mapping.key:
-            raise self._invalid("marks deleted rows, and they have no key", "write INSERTALLRECORDS instead")
-        if route.is_history and mapping.key:
-            always_set = {*self._columns_of(_POSITION, _OPERATION, *_COMMIT_TIME), *mapping.constants}
-            if not (always_set >= set(mapping.key) and self.position_column in mapping.key):
-                fix = f"write KEYCOLS ({display_name(self.position_column)}), or no KEYCOLS"
-                raise self._invalid("keeps a history, whose only key is its position", fix)
-        keeps_rows = self._skips_removals or any(m.selects_events for m in mappings)
-        is_whole = any(rule.needs_whole_rows for rule in route.rules)
-        return structs.replace(
-            mapping.output,
-            key=tuple(sorted(mapping.key, key=PARTITION_COLUMN.__eq__)),
-            replica_identity="f" if is_whole else self.source.replica_identity,
-            keeps_rows=keeps_rows and not route.is_history,
-            changes=(),
-            partition_bound="",
-            inherits=(),
-            generated=(),
-            generated_from=(),
-        )
-
-    def _scope(self) -> Scope:
-        """Return the constants that every row has. Unless it is a history, only those of the key count."""
-        first, *others = (compiled.mapping.constants for compiled in self._compiled.values())
-        key = {*self.route.rules[0].key_columns, *[PARTITION_COLUMN] * bool(self.route.parent)}
-        return tuple(
-            (column, value)
-            for column, value in first.items()
-            if value is not None and (column in key or self.route.is_history)
-            if all(other.get(column) == value for other in others)
-        )
-
-    @property
-    def _skips_removals(self) -> bool:
-        return self.source.keeps_rows or not (self.route.rule_for("delete") and self.takes_truncates)
-
     @property
     def keeps_rows(self) -> bool:
         """Whether the copy has rows that the source no longer has, so that no load makes up for a change."""
         return self.layout.keeps_rows or self.derivation.keeps_old_rows
-
-    @property
-    def takes_truncates(self) -> bool:
-        """Whether a TRUNCATE reaches the target. UPDATEDELETES has no rows to make its updates from."""
-        converts_deletes = any(dict(rule.converts).get("delete") == "update" for rule in self.route.rules)
-        return self.route.rule_for("truncate") is not None and not converts_deletes
 
     def rows(self, batch: RowBatch, commit: Transaction | Boundary | None = None) -> list[RowBatch]:
         """Return the table's rows for some of its source's. Each has the position of the one it is from.
@@ -372,9 +242,9 @@ class DerivedTable:
 
         The latter is itself a loaded row, so a target that skips the load skips it too.
         """
-        known = self.mapping.constants | dict.fromkeys(self._columns_of(_POSITION), str(position))
-        known |= dict.fromkeys(self._columns_of(_OPERATION), "LOAD" if is_load else "TRUNCATE")
-        known |= dict.fromkeys(self._columns_of(*_COMMIT_TIME), TIMESTAMPTZ.show(commit_micros))
+        known = self.mapping.constants | dict.fromkeys(self._maps.columns_of(POSITION), str(position))
+        known |= dict.fromkeys(self._maps.columns_of(OPERATION), "LOAD" if is_load else "TRUNCATE")
+        known |= dict.fromkeys(self._maps.columns_of(*COMMIT_TIME), TIMESTAMPTZ.show(commit_micros))
         names = self.layout.column_names
         values = [known.get(name) for name in names]
         if is_load:
@@ -389,11 +259,6 @@ def _gap_reason(route: Route, stored: Derivation, now: Derivation) -> str:
         return now.problem
     what = "fits it now" if stored.problem else "changed" if stored.number else "is new"
     return f"its MAP to {display_name(*route.target)} {what}, so it needs a load"
-
-
-def _columns_of(rules: RowRules, *facts: str) -> list[str]:
-    """Return the columns that are assigned just one of these answers of @GETENV."""
-    return [a.target for a in rules.assignments if a.value.kind == "getenv" and a.value.text in facts]
 
 
 def fingerprint_of(route: Route, source: Layout) -> str:

@@ -109,6 +109,12 @@ class Route:
         """Whether switches make the copy depend on what happened to the source, and not only on its rows."""
         return any(rule.ignored or rule.converts for rule in self.rules)
 
+    @property
+    def takes_truncates(self) -> bool:
+        """Whether a TRUNCATE reaches the target. UPDATEDELETES has no rows to make its updates from."""
+        converts_deletes = any(dict(rule.converts).get("delete") == "update" for rule in self.rules)
+        return self.rule_for("truncate") is not None and not converts_deletes
+
     def rule_for(self, operation: str) -> MapRule | None:
         """Return the derived table's MAP that takes an operation.
 

@@ -161,7 +161,7 @@ class MappingStage:
                 continue
             if table.route.is_history:
                 yield table.marker(event.position, micros_from_time(event.time), is_load=False)
-            elif table.takes_truncates:
+            elif table.route.takes_truncates:
                 yield _derived(table, event)
             else:
                 message = (

@@ -37,7 +37,7 @@ def judge(table: DerivedTable) -> Iterator[Finding]:
         message = f"{target} is a derived copy, so it does not inherit as {name} does"
         fix = "add NOINHERIT to both tables' MAPs, or map both to one table; until then `compare` may differ"
         yield warning(Code.TARGET_CAVEAT, message, fix)
-    if table.route.rule_for("truncate") and not table.takes_truncates:
+    if table.route.rule_for("truncate") and not table.route.takes_truncates:
         message = f"under UPDATEDELETES, {target} does not show the rows that a TRUNCATE or a gap removes"
         yield warning(Code.TARGET_CAVEAT, message, "write SOFTDELETE (column) in the MAP instead")
 
