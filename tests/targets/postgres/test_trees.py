@@ -1,16 +1,12 @@
-"""The target's partitions and inheritance follow the source's, so a query of a parent has the same answer."""
+"""The target's partitions follow the source's, so a query of a parent has the same answer."""
 
 import pytest
 
 from tests.support.replicat import LOADED
 from tests.support.structures import schema_dump
+from tests.support.trees import PAIR, TREE, TWIN, assert_same_trees, start_with
 from tests.targets.postgres.test_ddl_crashes import catch_up_dying_around_each_ddl
 
-TREE = """SELECT c.oid::regclass::text, pg_get_partkeydef(c.oid), pg_get_expr(relpartbound, c.oid),
-              ARRAY(SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid ORDER BY 1),
-              ARRAY(SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute
-                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY 1)
-          FROM pg_class c WHERE relkind IN ('r', 'p') AND relnamespace = 'public'::regnamespace ORDER BY 1"""
 EVENTS = (
     "CREATE TABLE p (id int PRIMARY KEY, v varchar(9) NOT NULL DEFAULT 'a' CHECK (v <> ''))"
     " PARTITION BY RANGE (id)",
@@ -48,12 +44,6 @@ MIGRATIONS = (
     ),
     ("DROP TABLE middle; INSERT INTO q VALUES (21)", "ALTER TABLE q DROP n", "UPDATE q SET w = 'z'"),
 )
-
-
-def assert_same_trees(replicat):
-    tables = replicat.source.sql(TREE)
-    assert replicat.target.sql(TREE) == tables
-    replicat.assert_equal(*(name for name, *_ in tables))
 
 
 def start(replicat, *, is_premade, lines="ALLOW DROPTABLE\nALLOW DROPCOLUMN"):
@@ -152,69 +142,6 @@ def test_flat_tables_get_their_parent_unless_it_is_excluded(pg_replicat):
     assert replicat.is_equal("mid")
 
 
-@pytest.mark.parametrize("release", [None, "2024.2", "2025.2"])
-def test_inheritance_is_followed_where_the_target_has_it(replicat_between, release):
-    replicat = replicat_between(None, release)
-    source = replicat.source
-    source.sql(
-        "CREATE TABLE town (id int PRIMARY KEY, a text); CREATE TABLE port (depth int)",
-        "ALTER TABLE port REPLICA IDENTITY FULL",
-        "CREATE TABLE capital (seat text, PRIMARY KEY (id)) INHERITS (town)",
-        "CREATE TABLE both_ (PRIMARY KEY (id)) INHERITS (capital, port)",
-        "CREATE TABLE loner (a text, id int PRIMARY KEY)",
-        *(f"INSERT INTO {t} (id) VALUES ({n})" for n, t in enumerate(("town", "capital", "both_", "loner"))),
-    )
-    replicat.extract.register(LOADED)
-    if release == "2024.2":
-        assert "a query of public.town does not find its rows" in replicat.sync(expect=3).stderr
-        replicat.assert_equal("both_", "loner")
-        return
-    replicat.sync()
-    assert_same_trees(replicat)
-    for statements in (
-        "ALTER TABLE loner INHERIT town; ALTER TABLE capital RENAME seat TO house;"
-        " ALTER TABLE port RENAME depth TO fathoms; UPDATE both_ SET a = 'b'",
-        "ALTER TABLE capital NO INHERIT town; ALTER TABLE town RENAME a TO z;"
-        " ALTER TABLE town RENAME TO city; UPDATE city SET z = 'z'; ALTER TABLE port RENAME TO harbour",
-    ):
-        source.sql(statements)
-        replicat.sync()
-        assert_same_trees(replicat)
-    source.sql("DROP TABLE city CASCADE")
-    replicat.configure("ALLOW DROPTABLE").sync()
-    assert_same_trees(replicat)
-
-
-@pytest.mark.newer_target
-def test_a_new_table_has_the_collations_and_generated_columns_of_its_source(pg_replicat):
-    replicat = pg_replicat
-    columns = """id int PRIMARY KEY, g text GENERATED ALWAYS AS (v || '!') STORED, v text COLLATE "C\""""
-    replicat.source.sql(
-        f"CREATE TABLE t ({columns}); CREATE TABLE p ({columns}) PARTITION BY LIST (id)",
-        "CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO t (id, v) VALUES (1, 'a')",
-        "INSERT INTO p (id, v) VALUES (1, 'b')",
-    )
-    replicat.extract.register(LOADED)
-    replicat.sync()
-    assert_same_trees(replicat)
-    query = """SELECT table_name, column_name, collation_name, generation_expression
-               FROM information_schema.columns WHERE table_schema = 'public' ORDER BY 1, ordinal_position"""
-    assert replicat.target.sql(query) == replicat.source.sql(query)
-
-
-def test_hash_and_range_keys_are_kept_between_two_clusters(replicat_between):
-    replicat = replicat_between("2025.2", "2025.2")
-    replicat.source.sql(
-        "CREATE TABLE ranged (a int, b int, PRIMARY KEY (a ASC, b ASC))",
-        "CREATE TABLE hashed (a int, b int, PRIMARY KEY ((a, b) HASH))",
-    )
-    replicat.extract.register(LOADED)
-    replicat.configure("DDL INCLUDE ALL").sync()
-    keys = """SELECT pg_get_indexdef(oid) FROM pg_class WHERE relname IN ('ranged_pkey', 'hashed_pkey')
-              ORDER BY relname"""
-    assert replicat.target.sql(keys) == replicat.source.sql(keys)
-
-
 def test_a_detached_partition_gets_no_later_column_while_a_migration_holds_a_lock(pg_replicat):
     replicat, source = pg_replicat, pg_replicat.source
     start(replicat, is_premade=False)
@@ -227,18 +154,6 @@ def test_a_detached_partition_gets_no_later_column_while_a_migration_holds_a_loc
         replicat.sync()
     assert replicat.columns("p1") == "id integer, v character varying(9)"
     replicat.assert_equal("p", "p1")
-
-
-def start_with(replicat, *statements, lines="ALLOW DROPTABLE\nALLOW DROPCOLUMN", extract_lines=LOADED):
-    replicat.source.sql(*statements)
-    replicat.extract.register(extract_lines)
-    replicat.configure(lines).sync()
-
-
-PAIR = (
-    "CREATE TABLE p (id int PRIMARY KEY, a int[], b bool) PARTITION BY LIST (id)",
-    *(f"CREATE TABLE p{n} PARTITION OF p FOR VALUES IN ({n}); INSERT INTO p VALUES ({n})" for n in (1, 2)),
-)
 
 
 def test_a_partition_whose_columns_were_unclear_follows_the_renames_of_the_others(pg_replicat):
@@ -319,77 +234,9 @@ def test_a_new_parent_joins_one_that_has_a_kept_column(pg_replicat):
     assert pg_replicat.is_equal("p")
 
 
-TWIN = "DDL INCLUDE ALL\nALLOW DROPTABLE, DROPCOLUMN"
-
-
 def test_a_twins_partition_takes_the_name_of_a_dropped_one(pg_replicat):
     start_with(pg_replicat, *PAIR, lines=TWIN)
     pg_replicat.source.sql("DROP TABLE p1; ALTER TABLE p2 RENAME TO p1")
-    pg_replicat.sync()
-    assert schema_dump(pg_replicat.target) == schema_dump(pg_replicat.source)
-
-
-FAMILY = (
-    "CREATE TABLE town (id int PRIMARY KEY, a bool, b text, c text)",
-    "INSERT INTO town VALUES (1, true, 'b', 'c')",
-)
-CHILD = "CREATE TABLE port (depth int, PRIMARY KEY (id)) INHERITS (town)"
-OWN_COLUMNS = (
-    "SELECT attname FROM pg_attribute WHERE attrelid = 'port'::regclass AND attnum > 0 AND attislocal"
-)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        "ALTER TABLE town RENAME b TO x; ALTER TABLE town RENAME c TO b; ALTER TABLE town RENAME x TO c",
-        "ALTER TABLE town DROP b; ALTER TABLE town ADD b text DEFAULT 'new'",
-        "ALTER TABLE town DROP c",
-    ],
-)
-def test_a_new_child_shares_the_changes_that_its_held_parent_awaits(pg_replicat, change):
-    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
-    start_with(replicat, *FAMILY)
-    target.sql("INSERT INTO town VALUES (9, false)")
-    source.sql(change, "ALTER TABLE town ALTER a TYPE date USING '2020-01-02'")
-    source.sql(CHILD, "INSERT INTO port (id, a, b) VALUES (2, '2021-03-04', 'port')")
-    assert "did not write" in replicat.sync(expect=3).stderr
-    assert target.value("DELETE FROM town WHERE id = 9 RETURNING a") is False
-    replicat.sync()
-    assert_same_trees(replicat)
-    assert target.sql(OWN_COLUMNS) == [("depth",)]
-
-
-def test_an_empty_child_is_created_under_a_parent_that_awaits_its_first_load(pg_replicat):
-    source = pg_replicat.source
-    source.sql(*FAMILY, CHILD)
-    pg_replicat.extract.register()
-    pg_replicat.configure(TWIN).sync(expect=3)
-    source.sql("ALTER TABLE town RENAME b TO d; ALTER TABLE town ALTER a TYPE text")
-    pg_replicat.sync()
-    assert_same_trees(pg_replicat)
-    assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]
-
-
-@pytest.mark.newer_target
-def test_a_new_child_gets_a_generated_column_from_its_parent(pg_replicat):
-    start_with(pg_replicat, *FAMILY)
-    add = "ALTER TABLE town ADD g int GENERATED ALWAYS AS (id * {}) STORED".format
-    pg_replicat.source.sql(CHILD, add(2), "INSERT INTO port (id) VALUES (2)")
-    pg_replicat.sync()
-    assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]
-    pg_replicat.source.sql(f"ALTER TABLE town DROP g; {add(3)}")
-    pg_replicat.sync()
-    assert_same_trees(pg_replicat)
-
-
-@pytest.mark.newer_target
-def test_a_twins_parent_has_another_key_than_its_child(pg_replicat):
-    start_with(pg_replicat, *FAMILY, CHILD.replace("port", "village"), lines=TWIN)
-    pg_replicat.source.sql(
-        "ALTER TABLE town ALTER b SET NOT NULL; CREATE UNIQUE INDEX by_b ON town (b, id)",
-        "ALTER TABLE town REPLICA IDENTITY USING INDEX by_b; ALTER TABLE town DROP CONSTRAINT town_pkey",
-    )
     pg_replicat.sync()
     assert schema_dump(pg_replicat.target) == schema_dump(pg_replicat.source)
 
@@ -401,36 +248,6 @@ def test_partitions_replace_a_generated_column_only_once(pg_replicat):
     pg_replicat.sync()
     assert pg_replicat.target.sql("SELECT g FROM p ORDER BY id") == [(7,), (8,)]
     assert pg_replicat.columns("p").endswith("b boolean, g_old_4 integer, g bigint")
-
-
-GENERATED = "CREATE TABLE t (id int PRIMARY KEY, secret text, n int, g int GENERATED ALWAYS AS ({}) STORED)"
-
-
-@pytest.mark.newer_target
-def test_a_generated_column_that_was_left_out_for_a_while_gets_its_new_expression(pg_replicat):
-    lines = "INITIALLOAD\nTABLE public.t, COLSEXCEPT (secret);"
-    start_with(
-        pg_replicat, GENERATED.format("n * 2"), "INSERT INTO t VALUES (1, 'x', 1)", extract_lines=lines
-    )
-    pg_replicat.source.sql(
-        "ALTER TABLE t DROP g; ALTER TABLE t ALTER n TYPE bigint;"
-        " ALTER TABLE t ADD g int GENERATED ALWAYS AS (n * 3) STORED",
-        "INSERT INTO t VALUES (2, 'x', 2)",
-    )
-    pg_replicat.sync()
-    assert pg_replicat.target.sql("SELECT g FROM t ORDER BY id") == [(3,), (6,)]
-
-
-@pytest.mark.newer_target
-def test_a_premade_generated_column_with_another_expression_is_not_right(pg_replicat):
-    source, target = pg_replicat.source, pg_replicat.target
-    source.sql(GENERATED.format("n * 2"), "INSERT INTO t VALUES (1, 'x', 1)")
-    target.sql(GENERATED.format("n * 3"))
-    pg_replicat.extract.register(LOADED)
-    assert "has another expression at the source" in pg_replicat.sync(expect=3).stderr
-    target.sql("ALTER TABLE t DROP g; ALTER TABLE t ADD g bigint GENERATED ALWAYS AS (n * 2) STORED")
-    pg_replicat.sync()
-    assert target.sql("SELECT g FROM t") == [(2,)]
 
 
 def test_a_detach_that_gives_a_written_table_triggers_is_no_change_by_somebody_else(pg_replicat):
