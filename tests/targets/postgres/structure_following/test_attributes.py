@@ -119,3 +119,17 @@ def test_nor_does_an_edit_of_the_attribute_that_comes_or_is_yet_to_go(
     change_type(replicat, "public.pair", statement, dropped=dropped, dies=True)
     replicat.target.sql(f"UPDATE theirs SET v.{edited} = 7")
     assert_a_truncate_empties_only(replicat, ["ours"], tables)
+
+
+@pytest.mark.newer_target
+def test_nor_does_an_edit_inside_a_multirange(pg_replicat):
+    replicat, tables = pg_replicat, ["ours", "theirs"]
+    replicat.source.sql(PAIR, "CREATE TYPE span AS RANGE (subtype = pair, multirange_type_name = spans)")
+    for table in tables:
+        replicat.source.sql(KEYLESS.replace("text", "spans").format(table))
+        replicat.source.sql(f"INSERT INTO {table} VALUES (1, spans(span('(1,2)', '(9,2)')))")
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    change_type(replicat, "public.pair", DROP, dropped=(2,), dies=True)
+    replicat.target.sql("UPDATE theirs SET v = spans(span('(7)', '(9)'))")
+    assert_a_truncate_empties_only(replicat, ["ours"], tables)
