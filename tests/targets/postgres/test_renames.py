@@ -147,3 +147,31 @@ def test_two_tables_that_a_rename_maps_to_one_name_are_not_right(pg_replicat):
     )
     assert "public.b is another table" in pg_replicat.sync(expect=3).stderr
     pg_replicat.assert_equal("b")
+
+
+@pytest.mark.parametrize("ddl", ["", "DDL INCLUDE ALL"])
+@pytest.mark.parametrize("is_seen_at", [(), (1,), (3,), (0, 1, 2, 3, 4)], ids=str)
+def test_a_parent_that_has_lent_its_name_loses_a_dropped_check(pg_replicat, ddl, is_seen_at):
+    replicat, source = pg_replicat, pg_replicat.source
+    replicat.on_both(
+        "CREATE TABLE p (id int PRIMARY KEY, v int CONSTRAINT small CHECK (v < 9)) PARTITION BY LIST (id)",
+        "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2)",
+        "CREATE TABLE t (id int PRIMARY KEY)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure(f"{ddl}\nALLOW DROPTABLE").sync()
+    steps = (
+        "ALTER TABLE p RENAME TO x; ALTER TABLE p1 RENAME TO p; ALTER TABLE t RENAME TO p1;"
+        " ALTER TABLE x RENAME TO t",
+        "INSERT INTO p VALUES (1, 1)",
+        "ALTER TABLE t DETACH PARTITION p2; CREATE TABLE p3 PARTITION OF t FOR VALUES IN (2); DROP TABLE p2",
+        "DROP TABLE p",
+        "ALTER TABLE t DROP CONSTRAINT small",
+        "INSERT INTO t VALUES (2, 10)",
+    )
+    for number, step in enumerate(steps):
+        source.sql(step)
+        if number in is_seen_at:
+            replicat.extract.catch_up()
+    replicat.sync()
+    replicat.assert_equal("t", "p3")

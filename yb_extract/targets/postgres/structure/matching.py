@@ -52,9 +52,19 @@ class Matching:
     """The links after a reading of the target, and the counterpart of each wanted object that has one."""
 
     def __init__(
-        self, links: Links, wanted: WantedStructure, actual: Structure, followed: Collection[Kind]
+        self,
+        links: Links,
+        wanted: WantedStructure,
+        actual: Structure,
+        followed: Collection[Kind],
+        renaming: Collection[int] = (),
     ) -> None:
-        """`followed` has the kinds that the DDL statement includes."""
+        """`followed` has the kinds that the DDL statement includes.
+
+        `renaming` has the OIDs of the target's tables that are ahead of or behind the structure in a rename.
+        Their links hold, whichever tables have the structure's names.
+        """
+        self._renaming = renaming
         self.wanted, self.actual, self.followed = wanted, actual, followed
         self.links: Links = {}
         self.found: dict[str, SchemaObject] = {}
@@ -213,6 +223,8 @@ class Matching:
             key = (*self.actual.key(parent), *key[len(structure.key(structure.objects[subject.parent])) :])
         there, found = self.actual.by_key.get(key), self.found.get(subject.id)
         if found and link:
+            if found.table and found.relation_id in self._renaming:
+                return
             # A table's rows go by its name, so its parts follow the name to another table.
             is_displaced = subject.kind in (Kind.TABLE, Kind.COLUMN) and there and there.id != found.id
             if not (is_displaced or (subject.parent and found.parent != self.found[subject.parent].id)):

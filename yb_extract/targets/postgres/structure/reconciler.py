@@ -21,8 +21,10 @@ from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.structure.reader import read_structure
 from yb_extract.postgres.structure.statements import run_statement
+from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.load.indexes import DeferredIndexes
+from yb_extract.targets.postgres.schema.parents import ParentTables
 from yb_extract.targets.postgres.structure.copied_values import CopiedValues
 from yb_extract.targets.postgres.structure.links import Links, LinkStore, StructureProgress
 from yb_extract.targets.postgres.structure.losses import find_attribute_loss, find_loss
@@ -81,7 +83,11 @@ class Reconciler:
             await self._transaction.commit()
 
     async def _read(self, *structures: WantedStructure) -> Structure:
-        """Read the relations that concern us, so that a lock on any other cannot hold us up."""
+        """Read the relations that concern us, so that a lock on any other cannot hold us up.
+
+        A linked table is also found by its OID. It may stand aside in a cycle of renames, under a name that
+        no structure has, and its links must outlast that.
+        """
         kinds = (*RELATIONS, Kind.SEQUENCE)
         names = {o.qualified_name for wanted in structures for o in wanted.structure if o.kind in kinds}
         names |= {copy.target for copy in self._transaction.copies.values() if copy.target}
@@ -89,6 +95,8 @@ class Reconciler:
             names |= (
                 {target.table or target.qualified_name} if target.table or target.kind in kinds else set()
             )
+        oids = {link.target.relation_id for link in self.links.values() if link.target}
+        names.update((await catalog.names_of(self._connection, oids - {0})).values())
         return await read_structure(self._connection, self._transaction.dialect, names)
 
     async def run(
@@ -104,9 +112,11 @@ class Reconciler:
         """
         started, self.has_run_ddl, self._others = time.monotonic(), False, None
         actual = await self._read(wanted, *filter(None, [previous]))
+        behind = await self._awaiting_names()
         if previous:
-            self.links = Matching(self.links, previous, actual, self.followed).links
-        matching = Matching(self.links, wanted, actual, self.followed)
+            renaming = behind | self._renamed_between(previous.structure, wanted.structure)
+            self.links = Matching(self.links, previous, actual, self.followed, renaming).links
+        matching = Matching(self.links, wanted, actual, self.followed, behind)
         matching.retire_former_rules(former_rules)
         self.overhead_seconds = time.monotonic() - started
         had_routines = any(subject.kind in ROUTINES for subject in actual)
@@ -133,7 +143,7 @@ class Reconciler:
             if facts.blamed:
                 facts = TargetFacts(**{**vars(facts), "blamed": set(facts.blamed) - {s.key for s in done}})
             self.has_run_ddl = True
-            matching = Matching(self.links, wanted, await self._read(wanted), self.followed)
+            matching = Matching(self.links, wanted, await self._read(wanted), self.followed, behind)
         await self._save()
         self.hindrances = plan.hindrances
         for step in planned:
@@ -141,6 +151,25 @@ class Reconciler:
                 self.hindrances[step.key] = _refusal(*refused[step.statements])
             elif step.statements:
                 self.hindrances.setdefault(step.key, Hindrance(step.shown, "it is not as the source has it"))
+
+    async def _awaiting_names(self) -> set[int]:
+        """Return the OIDs of the target's tables that have yet to get their new names."""
+        parents, copies = ParentTables(self._transaction), self._transaction.copies.values()
+        await parents.read()
+        aside = {
+            oid for oid, one in parents.by_oid.items() if one.target != one.mapped_to and not one.is_dropped
+        }
+        return aside | {copy.table_oid for copy in copies if copy.renamed_from and copy.table_oid}
+
+    def _renamed_between(self, was: Structure, now: Structure) -> set[int]:
+        """Return the OIDs of the linked tables that have another name in the later structure."""
+        renamed = {
+            name for name, table in was.tables.items() if now.objects.get(table.id, table).table != name
+        }
+        subjects = ((was.objects.get(key), link.target) for key, link in self.links.items())
+        return {
+            found.relation_id for subject, found in subjects if subject and found and subject.table in renamed
+        }
 
     async def _is_harmless(self, step: Step, wanted: WantedStructure, facts: TargetFacts, plan: Plan) -> bool:
         """Tell whether a step destroys only what we wrote. Raise if not, and the next rows need the step."""
