@@ -1,5 +1,6 @@
 """A cut-over finds the differences that neither the trail nor `compare` shows."""
 
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -227,3 +228,52 @@ def test_a_setting_that_only_the_target_has_refuses_until_its_fix_is_run(pg_repl
     [refusal] = cut_over(replicat, expect=3)["errors"]
     target.sql(refusal["fix"].partition("; or add --accept")[0])
     cut_over(replicat)
+
+
+@pytest.fixture
+def role(pg_replicat):
+    """A role of the application, which both servers have."""
+    name = f"App {pg_replicat.source.value('SELECT current_database()')}"
+    servers = pg_replicat.source, pg_replicat.target
+    exists = f"SELECT 1 FROM pg_roles WHERE rolname = '{name}'"
+    for server in servers:
+        server.sql("SELECT" if server.sql(exists) else f'CREATE ROLE "{name}" LOGIN')
+    yield f'"{name}"'
+    for server in servers:
+        server.sql(f'DROP ROLE IF EXISTS "{name}"')
+
+
+def set_for(role, server, *settings):
+    database = server.value("SELECT current_database()")
+    server.sql(*(f"ALTER ROLE {role} IN DATABASE {database} SET {setting}" for setting in settings))
+
+
+def test_a_role_s_settings_refuse_until_their_fixes_are_run(pg_replicat, role):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    source.sql(f"ALTER ROLE {role} SET timezone = 'Asia/Tokyo'")
+    set_for(role, source, "timezone = 'Asia/Seoul'", 'search_path = "My App", public', "app.key = 'secret'")
+    set_for(role, target, "bytea_output = escape")
+    replicat.extract.register(LOADED)
+    refusals = cut_over(replicat, expect=3)["errors"]
+    assert [refusal["message"].partition(" in the source")[0] for refusal in refusals] == [
+        f"for role {role}, bytea_output is hex",
+        f'for role {role}, search_path is "My App", public',
+        f"for role {role}, timezone is Asia/Seoul",
+    ]
+    fixes = [refusal["fix"].split("; or add ") for refusal in refusals]
+    target.sql(fixes[1][0], fixes[2][0])
+    report = cut_over(replicat, *shlex.split(fixes[0][1]))
+    assert f"role {role} has settings that it lacks on the target: app.key" in str(report["notes"])
+    assert "secret" not in str(report)
+
+
+def test_a_role_s_setting_that_the_target_s_database_has_is_no_difference(pg_replicat, role):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    for server in source, target:
+        server.sql(f"ALTER DATABASE {server.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    set_for(role, source, "timezone = 'Asia/Tokyo'")
+    source.sql(f"ALTER ROLE {role} IN DATABASE template1 SET bytea_output = escape")
+    replicat.extract.register(LOADED)
+    assert cut_over(replicat)["may_start"]

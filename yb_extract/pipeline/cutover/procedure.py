@@ -26,6 +26,7 @@ from yb_extract.pipeline.cutover.proof import RowProof
 from yb_extract.pipeline.cutover.reverse_files import ReverseNames
 from yb_extract.pipeline.cutover.schema_changes import sealed_objects
 from yb_extract.pipeline.cutover.sequences import SequencePlan, move_sequences, plan_sequences
+from yb_extract.pipeline.cutover.settings import SessionSettings, setting_notes, setting_problems
 from yb_extract.pipeline.cutover.steps import Step, StepLog, counted
 from yb_extract.pipeline.cutover.structure import StructureVerdict, judge_structure
 from yb_extract.postgres.source_server import SourceServer
@@ -176,13 +177,14 @@ class Cutover:
             connections = self.source.control, self.target.connection
             verdict, accepted = await self._judge_structure(facts), self.options.accepted
             views = await schema.filled_views(facts, *connections, verdict.target)
-            for note in verdict.notes:
+            ours, theirs = [await SessionSettings.read(connection) for connection in connections]
+            for note in (*verdict.notes, *setting_notes(ours, theirs)):
                 self.log.note(note)
             self._name_uncopied("Sequences", sequences.not_copied, self.log.note)
             tables = counted(len(self._tables), "table")
             problems = [*schema.view_problems(views, self.target.role, accepted), *sequences.problems]
             problems += await schema.large_object_problems(self.source.control, accepted)
-            problems += await schema.setting_problems(self.source.control, self.target, accepted)
+            problems += setting_problems(ours, theirs, accepted)
             problems += await schema.disabled_check_problems(facts, *connections)
             problems += await schema.locale_problems(*connections, accepted)
             problems += schema.partial_copy_problems(facts, accepted)

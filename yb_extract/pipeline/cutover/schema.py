@@ -1,6 +1,5 @@
 """Says which tables a cut-over covers, and fills materialized views."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterator
 
@@ -16,7 +15,6 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.dialects import Dialect
 from yb_extract.postgres.errors import ServerError
-from yb_extract.targets.postgres.connection import TargetServer
 from yb_extract.trail.state import Table
 
 _NOT_POPULATED = "55000"
@@ -33,21 +31,11 @@ _USUAL_SETTINGS = "; ".join(
         "lc_monetary",
     )
 )
-# Our own role may have settings of its own, so the database's come first. It often has its own search path.
-_DATABASE_SETTINGS = """
-    SELECT lower(name), coalesce(
-        (SELECT substr(entry, length(name) + 2)
-         FROM pg_db_role_setting, pg_database d, unnest(setconfig) entry
-         WHERE (d.oid, datname, setrole) = (setdatabase, current_database(), 0) AND entry LIKE name || '=%'),
-        CASE name WHEN 'search_path' THEN boot_val ELSE reset_val END)
-    FROM pg_settings WHERE name IN ('TimeZone', 'default_transaction_isolation',
-        'DateStyle', 'IntervalStyle', 'bytea_output', 'search_path', 'default_text_search_config')"""
 # The columns for a locale's provider and name differ between releases.
 _DATABASE_LOCALE = """
     SELECT pg_encoding_to_char(encoding), datcollate, datctype,
            coalesce(fields ->> 'datlocale', fields ->> 'daticulocale')
     FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()"""
-_SPELLINGS = re.compile(r"^(etc/|pg_catalog\.)|,mdy$")
 _DISABLED_CHECKS = """
     SELECT DISTINCT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     JOIN pg_namespace n ON n.oid = relnamespace
@@ -200,26 +188,6 @@ async def large_object_problems(source: Connection, accepted: Collection[str]) -
     return [YbxError(Code.TARGET_NOT_READY, "the source has large objects, which are not copied", fix)]
 
 
-async def setting_problems(
-    source: Connection, target: TargetServer, accepted: Collection[str]
-) -> list[YbxError]:
-    """Return an error for each setting that changes results, and in which the two databases differ."""
-    ours, theirs = [
-        {str(name): text or "" for name, text in await side.query(_DATABASE_SETTINGS)}
-        for side in (source, target.connection)
-    ]
-    return [
-        YbxError(
-            Code.TARGET_NOT_READY,
-            f"{name} is {text} in the source's database, and {theirs[name]} in the target's",
-            f"ALTER DATABASE {sql.name(target.database)} SET {name} = "
-            f"{text if name == 'search_path' else sql.literal(text)}; or add --accept {name}",
-        )
-        for name, text in sorted(ours.items())
-        if _plain(theirs[name]) != _plain(text) and name not in accepted
-    ]
-
-
 async def locale_problems(
     source: Connection, target: Connection, accepted: Collection[str]
 ) -> list[YbxError]:
@@ -237,11 +205,6 @@ def _locale(encoding: str | None, collate: str | None, ctype: str | None, own: s
     collate, ctype = ("C" if name == "POSIX" else name for name in (collate, ctype))
     locale = f"the locale {own}" if own else f"LC_COLLATE {collate} and LC_CTYPE {ctype}"
     return f"{locale} in {encoding}"
-
-
-def _plain(setting: str) -> str:
-    """Return a setting without what may be left out of it, or spelled in another way."""
-    return _SPELLINGS.sub("", setting.lower().replace("gmt", "utc").replace(" ", ""))
 
 
 async def disabled_check_problems(
