@@ -18,8 +18,9 @@ from yb_extract.model.layout import ColumnChange
 from yb_extract.model.row_batch import last_position
 from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.target import StoredPosition
-from yb_extract.targets.kafka.cleanup import Cleanup, vanished_keys
+from yb_extract.targets.kafka.cleanup import Cleanup
 from yb_extract.targets.kafka.earlier_messages import outdates_rows
+from yb_extract.targets.kafka.last_messages import LastMessages
 from yb_extract.targets.kafka.target import KafkaTarget
 from yb_extract.trail import TrailReader
 from yb_extract.trail.file import newest_header
@@ -179,7 +180,8 @@ def test_only_a_row_that_is_surely_gone_gets_a_tombstone():
     log = [*old[:4], (0, b"{other schema"), (0, b"{kdeleted", b""), (0, truncate), old[4], (0, truncate)]
     log += [(1, truncate), (0, b"{kback"), (1, b"{kmoved"), (1, b"{knew")]
     with closing(sqlite3.connect("")) as scratch:
-        keys, truncates = vanished_keys(scratch, (Record(n, *one) for n, one in enumerate(log)), b"{k")
+        last = LastMessages(scratch, (Record(n, *one) for n, one in enumerate(log)), b"{k")
+        keys, truncates = last.vanished_keys(), last.truncates
         assert (sorted(keys), truncates) == ([(b"{kbetween", 0), (b"{kgone", 0)], {0: 8, 1: 9})
 
 

@@ -97,6 +97,18 @@ class Cluster:
         for derived in at_trail_end(self.replicat, table, self.states.derivations):
             yield Feed(table, lists, derived.route, derived)
 
+    def awaits_cleanup(self, topic: str) -> bool:
+        """Tell whether tombstones, or rows without their hidden values, are yet to follow a load."""
+        assert self.saved
+        exposure = (self.saved.exposures or {}).get(topic)
+        return bool(exposure and exposure.is_due) or any(each.topic == topic for each in self.saved.cleared)
+
+    def hidden_values(self, table: Name) -> tuple[str, str] | None:
+        """Return the problem and its fix, if a table's topic has values that could not be withdrawn."""
+        exposures = (self.saved and self.saved.exposures) or {}
+        problems = (e.problem(t) for t, e in exposures.items() if e.table == table and t in self.topics)
+        return next(filter(None, problems), None)
+
     def last_layout(self, topic: str) -> TopicLayout | None:
         return next(reversed(self.layouts[topic].values()), None)
 
@@ -188,6 +200,10 @@ class TopicCopy(LocalCopy):
             result.not_compared, result.fix = "its topic does not have its present columns", catch_up
         elif absent := absent_column(layout, feed.route.key_columns):
             result.not_compared, result.fix = f"KEYCOLS names {absent}, which it lacks", "correct the MAP"
+        elif cluster.awaits_cleanup(topic) and not cluster.replicat.is_running:
+            result.not_compared, result.fix = "its topic still has messages that are to be replaced", catch_up
+        elif problem := cluster.hidden_values(feed.name):
+            result.not_compared, result.fix = problem
 
     def _has_new_map(self, saved: position.SavedPosition) -> bool:
         feed = self.feed

@@ -7,19 +7,15 @@ The work that is due is stored with the position, and may be repeated.
 """
 
 import logging
-import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 
-import confluent_kafka
-
-from yb_extract.cipher import temporary_cipher
 from yb_extract.errors import Code, TransientError, YbxError
-from yb_extract.formats.messages import Message, is_truncate_key
+from yb_extract.formats.messages import Message
 from yb_extract.model.names import Name
 from yb_extract.targets.kafka.client import KafkaClient
+from yb_extract.targets.kafka.last_messages import LastMessages, scratch_file
 from yb_extract.targets.kafka.position import ClearedTopic, TopicStates
 from yb_extract.targets.kafka.producer import TransactionalProducer
 from yb_extract.targets.kafka.reader import read_offsets
@@ -27,42 +23,33 @@ from yb_extract.targets.kafka.topics import Topics
 from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
-_TOMBSTONES_PER_COMMIT = 20_000
-_TABLES = """
-    CREATE TABLE last (key, part, offset, has_row, encrypted, PRIMARY KEY (key, part)) WITHOUT ROWID;
-    CREATE TABLE truncates (part INTEGER PRIMARY KEY, offset)"""
-# A key that has moved to a new partition is spared, because its tombstone could overtake its row there.
-_VANISHED = """
-    SELECT encrypted, part FROM last AS old JOIN truncates USING (part)
-    WHERE has_row AND old.offset < truncates.offset AND NOT EXISTS (
-        SELECT 1 FROM last AS new LEFT JOIN truncates AS cut USING (part)
-        WHERE new.key = old.key AND new.has_row AND new.offset > coalesce(cut.offset, -1))"""
+_MESSAGES_PER_COMMIT = 20_000
+_BYTES_PER_COMMIT = 8 << 20
 
 
-def vanished_keys(
-    scratch: sqlite3.Connection, messages: Iterable[confluent_kafka.Message], key_start: bytes
-) -> tuple[Iterator[tuple[bytes, int]], dict[int, int]]:
-    """Find each key, with its partition, whose last message is a row from before the last truncate.
+def send_in_batches(
+    producer: TransactionalProducer, topic: str, messages: Iterable[tuple[Message, int]]
+) -> int:
+    """Send messages to their partitions, in transactions of their own. Return how many there were."""
+    producer.prepare(topic)
+    count, left = 0, iter(messages)
+    while some := _next_batch(left):
+        with producer.in_transaction():
+            for message, partition in some:
+                producer.send(topic, message, partition)
+        producer.commit()
+        count += len(some)
+    return count
 
-    Only keys that begin with `key_start` count. Also returns the offset of each partition's last truncate.
-    """
-    truncates: dict[int, int] = {}
-    cipher = temporary_cipher()
 
-    def rows() -> Iterator[tuple[object, ...]]:
-        for message in messages:
-            key, partition, offset = message.key() or b"", message.partition() or 0, message.offset() or 0
-            if is_truncate_key(key):
-                truncates[partition] = offset
-            elif key.startswith(key_start):
-                rest = key[len(key_start) :]
-                yield cipher.digest(rest), partition, offset, len(message) > 0, cipher.encrypt(rest)
-
-    scratch.executescript(_TABLES)
-    scratch.executemany("REPLACE INTO last VALUES (?, ?, ?, ?, ?)", rows())
-    scratch.executemany("INSERT INTO truncates VALUES (?, ?)", truncates.items())
-    found = scratch.execute(_VANISHED)
-    return ((key_start + cipher.decrypt(rest), partition) for rest, partition in found), truncates
+def _next_batch(messages: Iterator[tuple[Message, int]]) -> list[tuple[Message, int]]:
+    """Gather a transaction's messages before it begins, since finding them may take longer than it may."""
+    batch, size = [], 0
+    for message, partition in islice(messages, _MESSAGES_PER_COMMIT):
+        batch.append((message, partition))
+        if (size := size + len(message.value or b"")) > _BYTES_PER_COMMIT:
+            break
+    return batch
 
 
 @dataclass
@@ -95,27 +82,17 @@ class Cleanup:
         return bool(due)
 
     def _send_tombstones(self, cleared: ClearedTopic) -> None:
-        topic, count = cleared.topic, 0
+        topic = cleared.topic
         facts = self.topics.facts(topic)
         starts, extents = self._clean_up_to.get(facts.id, {}), self.topics.extents(topic, facts.partitions)
         unread = [range(max(e.start, starts.get(number, 0)), e.stop) for number, e in enumerate(extents)]
         messages = read_offsets(self.client, topic, unread, f"find the removed rows in topic {topic}")
-        try:
-            with closing(sqlite3.connect("")) as scratch:  # a temporary file, once it outgrows its cache
-                keys, truncates = vanished_keys(scratch, messages, cleared.key_start.encode())
-                self.producer.prepare(topic)
-                while some := list(islice(keys, _TOMBSTONES_PER_COMMIT)):
-                    with self.producer.in_transaction():
-                        for key, partition in some:
-                            self.producer.send(topic, Message(key, None), partition)
-                    self.producer.commit()
-                    count += len(some)
-        except sqlite3.OperationalError as error:
-            message = f"cannot keep the keys of topic {topic} in a temporary file: {error}"
-            raise TransientError(
-                Code.DISK_FULL, message, "free some space in TMPDIR, or in /var/tmp"
-            ) from error
-        self._clean_up_to[facts.id] = truncates
+        with scratch_file(topic) as scratch:
+            last = LastMessages(scratch, messages, cleared.key_start.encode())
+            tombstones = ((Message(key, None), partition) for key, partition in last.vanished_keys())
+            count = send_in_batches(self.producer, topic, tombstones)
+            if not last.has_spared_keys():  # these need a tombstone when their rows have gone
+                self._clean_up_to[facts.id] = last.truncates
         if count:
             log.info("sent %d tombstones to topic %s, for rows that its table no longer has", count, topic)
 

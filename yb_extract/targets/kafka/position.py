@@ -21,6 +21,7 @@ from yb_extract.replicat.group import ReplicatGroup
 from yb_extract.replicat.table_condition import LIVE, TableCondition, stale
 from yb_extract.targets.kafka.client import KafkaClient
 from yb_extract.targets.kafka.config import KafkaConfig
+from yb_extract.targets.kafka.exposure import TopicExposure
 from yb_extract.targets.kafka.reader import read_offsets
 from yb_extract.targets.kafka.topics import COMPACTED, Topics, TopicSpec
 from yb_extract.trail import GapCause, TableEvent
@@ -112,6 +113,8 @@ class SavedPosition(Struct, frozen=True):
     """
     keyings: dict[str, int | None] = field(name="keyings", default_factory=dict)
     """See `Router.keyings`."""
+    exposures: dict[str, TopicExposure] | None = field(name="exposures", default=None)
+    """See `Withdrawal.exposures`. Earlier releases did not store them."""
 
 
 _decode_position: Callable[[bytes], SavedPosition | None] = msgspec.json.Decoder(SavedPosition | None).decode

@@ -33,6 +33,7 @@ from yb_extract.targets.kafka.producer import BY_KEY, TransactionalProducer
 from yb_extract.targets.kafka.router import Router, TopicOwners, TopicRoute, topic_spec
 from yb_extract.targets.kafka.rows import RowSender
 from yb_extract.targets.kafka.topics import COMPACTED, SCHEMA_TOPIC, Topics
+from yb_extract.targets.kafka.withdrawal import Withdrawal
 from yb_extract.trail import GapCause, Layout, Position, TableEvent
 from yb_extract.trail.file import newest_header
 from yb_extract.trail.state import TableState
@@ -60,6 +61,7 @@ class KafkaSession:
         self.states = TopicStates()
         self.router = Router(replicat, self._owners, self._topics, self._producer, self._form, self.states)
         self.cleanup = Cleanup(client, self._topics, self._producer, self.states)
+        self.withdrawal = Withdrawal(client, self.router)
         self._rows = RowSender(self.router, self._publish_staleness)
         self._has_whole_rows = not config.settings.partial_rows
         self._unique_keycols: dict[str, bool] = {}
@@ -91,6 +93,7 @@ class KafkaSession:
         if saved and stored:
             self._resume(saved)
             has_lost_topics = self.router.resume(saved, self._config.schema_topic)
+            self.withdrawal.resume(saved, stored.position)
         elif saved:
             self.states.restore(saved)
         else:
@@ -100,9 +103,14 @@ class KafkaSession:
         if has_lost_topics or not self._memory.has_claimed:
             self._save(stored.position if stored else None)
             self._memory.has_claimed = True
-        if stored and self.cleanup.run():
-            self._save(stored.position)
+        if stored:
+            self._clean_up(stored.position)
         return stored
+
+    def _clean_up(self, at: Position) -> None:
+        """Do what the committed loads and truncates have left to do, and store that it is done."""
+        if self.cleanup.run() | self.withdrawal.run():
+            self._save(at)
 
     def _resume(self, saved: SavedPosition) -> None:
         position.require_format(saved, self._config.message_format)
@@ -153,6 +161,7 @@ class KafkaSession:
         if not (route := self._replicat.routes.route(gap.layout.qualified_name)):
             return
         if self._topics.name_for(route.target) in self._topics and (destination := self.router.find(gap)):
+            self.withdrawal.follow(destination, gap)
             self._publish(destination, gap)
         self.states.follow(gap)
 
@@ -160,6 +169,7 @@ class KafkaSession:
         layout, name = event.layout, event.layout.qualified_name
         destination.takes_partial_rows = False  # compaction is often turned back on around a reload
         self.router.note_keying(destination, event)
+        self.withdrawal.follow(destination, event)
         if event.op in ("truncate", "load_begin"):
             self._clear(destination, event)
         was_stale = self.states[name] != LIVE
@@ -245,8 +255,7 @@ class KafkaSession:
         for name, counts in self.router.counts.items():
             while counts:
                 self._memory.counts.add(name, *counts.popitem())
-        if self.cleanup.run():
-            self._save(stored.position)
+        self._clean_up(stored.position)
         self._check_all_topics()
 
     def _save(self, at: Position | None) -> None:
@@ -264,6 +273,7 @@ class KafkaSession:
             former_columns=self.router.former_columns,
             unique_keycols=self._unique_keycols,
             keyings=self.router.keyings,
+            exposures=self.withdrawal.exposures,
         )
         self.states.store(saved)
         with self._producer.in_transaction():
@@ -353,5 +363,11 @@ class KafkaTarget:
         for name in filter(is_derived, not_live.keys() - topics.keys()):
             if route := self._replicat.routes.route(name):
                 topics[name] = topic_name(self._client.config.prefix, route.target)
-        names = sorted({*topics, *not_live, *self.memory.counts.committed})
-        status.tables = [not_live.get(name, LIVE).status(name, topics.get(name)) for name in names]
+        problems = {}
+        for topic, exposure in dict(session.withdrawal.exposures).items():
+            if problem := exposure.problem(topic):
+                problems[exposure.table] = "; ".join(problem)
+        status.tables = [
+            not_live.get(name, LIVE).status(name, topics.get(name), problem=problems.get(name, ""))
+            for name in sorted({*topics, *not_live, *problems, *self.memory.counts.committed})
+        ]

@@ -1,0 +1,134 @@
+"""After a new mask or exclusion, no key's last message has the values that it hides."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.masks import KEYED
+from tests.support.waiting import wait_for
+from tests.targets.kafka.consumer import table_by_key, table_from
+from tests.targets.kafka.test_compare import produce, report
+from tests.targets.kafka.test_whole_rows import load_as_asked
+
+pytestmark = pytest.mark.xdist_group("kafka")
+TABLE = "CREATE TABLE t (id text PRIMARY KEY, card text, n float8)"
+ROWS = "INSERT INTO t VALUES ('a', 'secret', 1e-7), ('b', 'secret', 1e-7)"
+KEEPING = "INITIALLOAD\nIGNOREDELETES\nTABLE public.t{};"
+MASKED = ", MASK (card = 'x')"
+
+
+def last_messages(replicat):
+    """What compaction would leave, in the order of the keys."""
+    last = {(json.dumps(m.key), m.partition): m.value for m in replicat.read("t")}
+    return {key: value for key, value in sorted(last.items()) if value and "__truncate" not in key[0]}
+
+
+def hide(extract, replicat, parameters, expect=0):
+    extract.configure(parameters).catch_up()
+    replicat.catch_up(expect=(0, 3))
+    extract.catch_up()
+    return replicat.catch_up(expect=expect)
+
+
+@pytest.mark.parametrize(
+    ("lines", "hiding"),
+    [
+        ("FORMAT DEBEZIUM", MASKED),
+        ("FORMAT DEBEZIUM SCHEMAS", ", COLSEXCEPT (card)"),
+        ("FORMAT GOLDENGATE\nPARTIALROWS", MASKED),
+    ],
+    ids=["mask", "exclusion", "partial"],
+)
+def test_a_kept_row_is_sent_again_without_the_value(postgres, pg_extract, replicat, lines, hiding):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register(KEEPING.format("")).catch_up()
+    postgres.sql("UPDATE t SET card = 'secret too'", "DELETE FROM t WHERE id = 'b'")
+    pg_extract.catch_up()
+    replicat.configure(f"{lines}\nTOPICOPTIONS PARTITIONS 2").catch_up()
+    hide(pg_extract, replicat, KEEPING.format(hiding))
+    assert "secret" not in str(last_messages(replicat))
+    present, kept = (value.get("payload", value)["after"] for value in last_messages(replicat).values())
+    assert present.get("card") == ("x" if hiding == MASKED else None)
+    assert kept == {"id": "b", "card": None, "n": present["n"]}
+    assert report(replicat)["tables"][0]["rows_kept"] == 1
+
+
+def test_renamed_and_computed_columns_lose_it_and_the_others_stay(postgres, pg_extract, replicat):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    maps = "IGNOREDELETES\nMAP public.t, TARGET public.t, COLMAP (USEDEFAULTS, more = @STRCAT (card, '!'));"
+    replicat.configure(maps=maps).catch_up()
+    postgres.sql(
+        "DELETE FROM t WHERE id = 'b'", "ALTER TABLE t RENAME card TO pan; ALTER TABLE t RENAME n TO m"
+    )
+    hide(pg_extract, replicat, "INITIALLOAD\nTABLE public.t;")
+    hide(pg_extract, replicat, "INITIALLOAD\nTABLE public.t, MASK (pan = 'x');")
+    present, kept = sorted(table_by_key(replicat.read("t")), key=lambda row: row["id"])
+    assert present["more"] == "x!"
+    assert kept == {"id": "b", "card": None, "n": "1e-07", "more": None}
+
+
+def test_a_mask_that_shows_no_less_leaves_kept_rows_alone(postgres, pg_extract, replicat):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register(KEEPING.format(", MASK (card = LAST 2)")).catch_up()
+    replicat.catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'b'")
+    hide(pg_extract, replicat, KEEPING.format(", MASK (card = LAST 3)"))
+    assert {row["id"]: row["card"].lstrip("*") for row in table_from(replicat.read("t"))} == {
+        "a": "ret",
+        "b": "et",
+    }
+
+
+@pytest.mark.parametrize("columns", ["", ", COLMAP (id = @STRCAT (id, '!'))"], ids=["copied", "computed"])
+def test_a_key_that_is_masked_gets_a_tombstone(postgres, pg_extract, replicat, mask_key, columns):
+    postgres.sql(TABLE, "INSERT INTO t VALUES ('secret 1'), ('secret 2')")
+    pg_extract.register(KEEPING.format("")).catch_up()
+    replicat.configure(maps=f"MAP public.t, TARGET public.t{columns};").catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'secret 2'")
+    hide(pg_extract, replicat, f"{KEYED}\n" + KEEPING.format(", MASK (id = HASH)"))
+    assert len(last_messages(replicat)) == 1
+    assert "secret" not in str(last_messages(replicat))
+
+
+def test_a_value_that_no_message_can_withdraw_is_not_green(postgres, pg_extract, replicat, broker):
+    postgres.sql(TABLE, "INSERT INTO t SELECT g, 'secret' FROM generate_series(1, 9) g")
+    pg_extract.register("INITIALLOAD\nTABLE public.t;").catch_up()
+    replicat.configure("TOPICOPTIONS PARTITIONS 1").catch_up()
+    broker.add_partitions(topic := replicat.topic("t"), 2)
+    stop = hide(pg_extract, replicat, f"INITIALLOAD\nTABLE public.t{MASKED};", expect=3)
+    assert "delete the topic" in stop.output
+    assert "delete the topic" in str(report(replicat, expect=1))
+    broker.admin.delete_topics([topic])[topic].result()
+    wait_for(lambda: topic not in broker.topics(), "the topic to go")
+    load_as_asked(pg_extract, replicat)
+    assert report(replicat)["ok"]
+    assert "secret" not in str(replicat.read("t"))
+
+
+def test_the_work_outlasts_a_crash(postgres, pg_extract, replicat):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register(KEEPING.format("")).catch_up()
+    replicat.catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'b'")
+    pg_extract.configure(KEEPING.format(MASKED)).catch_up()
+    replicat.launch("--until-caught-up", program="tests.targets.kafka.dying_before_withdrawal")
+    replicat.wait_for_exit(-signal.SIGKILL)
+    assert "secret" in str(last_messages(replicat))
+    assert "catch up" in str(report(replicat, expect=1))
+    replicat.catch_up()
+    assert [row["card"] for row in table_by_key(replicat.read("t"))] == ["x", None]
+
+
+def test_a_position_without_exposures_takes_the_masks_from_the_trail(postgres, pg_extract, replicat, broker):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register(KEEPING.format(MASKED)).catch_up()
+    replicat.catch_up()
+    topic = f"{replicat.prefix}-position-rep1"
+    saved = broker.read(topic)[-1].value
+    del saved["exposures"]
+    produce(broker, topic, ("position", saved))
+    postgres.sql("DELETE FROM t WHERE id = 'b'")
+    hide(pg_extract, replicat, KEEPING.format(", MASK (card = 'x', n = NULL)"))
+    assert table_by_key(replicat.read("t")) == [{"id": id, "card": "x", "n": None} for id in "ab"]
