@@ -195,3 +195,56 @@ def test_a_filtered_mapped_and_masked_topic(postgres, pg_extract, replicat, brok
         ("orders", "different", "-2", "email"),
         ("orders", "different", "-2", "total"),
     ]
+
+
+@pytest.mark.parametrize("message_format", ["DEBEZIUM SCHEMAS", "GOLDENGATE"])
+def test_a_key_without_its_tombstone_is_an_extra_row(postgres, pg_extract, replicat, broker, message_format):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3)")
+    pg_extract.register(LOADED).catch_up()
+    postgres.sql("TRUNCATE t; INSERT INTO t VALUES (1, 4)")
+    pg_extract.catch_up()
+    replicat.configure(f"FORMAT {message_format}\nTOPICOPTIONS PARTITIONS 1").catch_up()
+    assert report(replicat)["ok"]
+
+    sent = [(message.key(), message.value()) for message in broker.messages(replicat.topic("t"))]
+    assert [value for _, value in sent[-2:]] == [None, None]
+    producer = broker.producer()
+    for key, value in sent[:-1]:  # all of it again, except the last tombstone
+        producer.produce(replicat.topic("t"), value, key)
+    assert producer.flush(30) == 0
+    lost = json.loads(sent[-1][0])
+    assert differences(report(replicat, "--repair", expect=1)) == [
+        ("t", "extra", str(lost.get("payload", lost)["id"]))
+    ]
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert report(replicat)["ok"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "change"),
+    [
+        ("PARTIALROWS", "TRUNCATE t"),
+        ("FORMAT DEBEZIUM SCHEMAS", "ALTER TABLE t ALTER id TYPE bigint"),
+        ("TOPICOPTIONS PARTITIONS 1", "UPDATE t SET v = 0"),
+    ],
+    ids=["partial rows", "another key schema", "more partitions"],
+)
+def test_a_tombstone_that_is_not_promised_is_not_missed(
+    postgres, pg_extract, replicat, broker, lines, change
+):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t SELECT generate_series(1, 9)")
+    pg_extract.register(LOADED).start()
+    replicat.configure(lines).catch_up()
+    if "PARTITIONS" in lines:
+        broker.add_partitions(replicat.topic("t"), 3)
+    replicat.start()
+    for statement in (change, "DELETE FROM t WHERE id < 5", "TRUNCATE t"):
+        postgres.sql(statement)
+        replicat.wait_until(lambda: _is_settled(replicat, postgres), f"the topic to follow {statement}")
+
+
+def _is_settled(replicat, source):
+    [table] = report(replicat, expect=(0, 1))["tables"]
+    found = table["target_rows"], table["rows_in_flight"], table["differing_rows"], table["not_compared"]
+    return found == (len(source.rows("t")), 0, 0, "")

@@ -3,6 +3,9 @@
 The rule must give the same rows at whatever pace a consumer reads each partition. So rows are kept by
 partition, and a key that two partitions speak of is never right. A message that a consumer could not follow
 leaves a row that equals no other, until a later message replaces it.
+
+Most consumers go only by keys and tombstones. So a row that a truncate has removed still counts, as one that
+equals no other, until it gets the tombstone that the Replicat promises.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -10,6 +13,7 @@ from functools import cache, partial
 from hashlib import blake2b
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -24,15 +28,37 @@ from yb_extract.pipeline.compare.messages import (
     upgrade,
 )
 from yb_extract.pipeline.compare.scratch import Scratch
+from yb_extract.targets.kafka.blanking import position_digits
+from yb_extract.trail import Position
 
 _SCHEMA = """
     DROP TABLE IF EXISTS replayed; DROP TABLE IF EXISTS moved;
+    DROP TABLE IF EXISTS truncated; DROP TABLE IF EXISTS other_keys;
     CREATE TABLE replayed (part INTEGER, id BLOB, copies INTEGER, row BLOB, PRIMARY KEY (part, id));
-    CREATE TABLE moved (position BLOB PRIMARY KEY, row BLOB)"""
+    CREATE TABLE moved (position BLOB PRIMARY KEY, row BLOB);
+    CREATE TABLE truncated (part INTEGER, owner BLOB, row BLOB, PRIMARY KEY (part, owner));
+    CREATE TABLE other_keys (owner BLOB PRIMARY KEY)"""
+_ID_BYTES = 16
+_TRUNCATE = f"""
+    INSERT OR REPLACE INTO truncated SELECT part, substr(id, 1, {_ID_BYTES}) AS owner, row FROM replayed
+    WHERE part = ? AND copies AND owner NOT IN other_keys"""
+# A key that has come back gets no tombstone, in whichever partition it is.
+_WITHOUT_TOMBSTONE = f"""
+    SELECT row FROM truncated WHERE owner NOT IN (SELECT substr(id, 1, {_ID_BYTES}) FROM replayed)
+    GROUP BY owner"""
 _MOVED = b"@"
 """With a position after it, the cell of a value that the row which was deleted at that position has."""
 _Row = list[bytes]
 _decode_row = msgpack.Decoder(_Row).decode
+
+
+class Tombstones(NamedTuple):
+    """The tombstones that a topic must have by now."""
+
+    until: Position
+    """The position up to which each truncate has had its own."""
+    key_start: bytes
+    """How the keys begin that get one. Those with an earlier schema do not."""
 
 
 class Replay:
@@ -48,12 +74,14 @@ class Replay:
         *,
         is_bag: bool,
         has_whole_rows: bool = False,
+        tombstones: Tombstones | None = None,
     ) -> None:
         """In a bag several rows may be equal. Otherwise they differ in the key of `cells`.
 
         Consumers of whole rows do not keep a column that a message lacks, and neither does compaction.
         """
         self._unsent = UNKNOWN if has_whole_rows else b""
+        self._tombstones = tombstones
         self._database, self._cipher = scratch.database, scratch.cipher
         self._reader, self._cells, self._is_bag = reader, cells, is_bag
         self._origins = cache(partial(upgrade, layouts, cells=cells))
@@ -69,16 +97,26 @@ class Replay:
         known = self._known_cells(key)
         owner = self._id((key or b"",) if known is None else tuple(known.values()))
         follows_delete = self._just_deleted.pop(partition, b"") == owner
+        if self._tombstones and not (key or b"").startswith(self._tombstones.key_start):
+            self._database.execute("INSERT OR IGNORE INTO other_keys VALUES (?)", [owner])
         if value is None:
+            self._database.execute("DELETE FROM truncated WHERE part = ? AND owner = ?", [partition, owner])
             if not follows_delete:
                 self._remove_all(partition, owner)
             return
         event = self._reader.event(value)
         if event and event.op == "t":
-            self._database.execute("DELETE FROM replayed WHERE part = ?", [partition])
+            self._truncate(partition, event)
         elif not (event and known is not None and self._follow(partition, owner, known, event, headers)):
             shown = known or dict.fromkeys(self._cells.key_places, NULL)
             self._put(partition, owner, 1, [shown.get(p, UNKNOWN) for p in range(len(self._cells.names))])
+
+    def _truncate(self, partition: int, event: Event) -> None:
+        if self._tombstones and position_digits(event.position) > position_digits(self._tombstones.until):
+            self._tombstones = None  # the Replicat has gone on since, and may be sending them now
+        if self._tombstones:
+            self._database.execute(_TRUNCATE, [partition])
+        self._database.execute("DELETE FROM replayed WHERE part = ?", [partition])
 
     def _known_cells(self, key: bytes | None) -> dict[int, bytes] | None:
         """Return a message key's cells by their places, or None if it is no key of this table."""
@@ -132,7 +170,7 @@ class Replay:
         return row if self._names[event.layout].issuperset(image) else None
 
     def _id(self, cells: tuple[bytes, ...]) -> bytes:
-        return blake2b(self._cipher.digest(b"\0".join(cells)), digest_size=16).digest()
+        return blake2b(self._cipher.digest(b"\0".join(cells)), digest_size=_ID_BYTES).digest()
 
     def _row_id(self, owner: bytes, row: _Row) -> bytes:
         return owner + self._id(tuple(row[place] for place in self._own_key)) if self._own_key else owner
@@ -171,6 +209,9 @@ class Replay:
                 for _, copies, sealed in stored:
                     line = self._cells.line(self._completed(self._opened(sealed)))
                     yield from (line for _ in range(copies))
+        for [sealed] in self._database.execute(_WITHOUT_TOMBSTONE) if self._tombstones else ():
+            cells, places = enumerate(self._opened(sealed)), self._message_key.values()
+            yield self._cells.line([cell if place in places else UNKNOWN for place, cell in cells])
 
     def _completed(self, row: _Row) -> _Row:
         """Fill in the values that a row took along when it changed its key, perhaps several times."""

@@ -14,6 +14,7 @@ from msgspec import DecodeError
 
 from yb_extract.errors import TransientError
 from yb_extract.formats import choose_format
+from yb_extract.formats.messages import TableFormat
 from yb_extract.mapping.keys import absent_column
 from yb_extract.model.names import Name
 from yb_extract.model.records import Row
@@ -23,7 +24,7 @@ from yb_extract.pipeline.compare.feeds import Feed, Values
 from yb_extract.pipeline.compare.hashes import LineShape
 from yb_extract.pipeline.compare.local import LocalCopy
 from yb_extract.pipeline.compare.messages import Cells, MessageReader, TopicLayout, decode_layout, shown_cell
-from yb_extract.pipeline.compare.replay import Replay
+from yb_extract.pipeline.compare.replay import Replay, Tombstones
 from yb_extract.pipeline.compare.results import Key, TableResult
 from yb_extract.pipeline.compare.scratch import Scratch, StoredLines
 from yb_extract.replicat.derived_tables import at_trail_end
@@ -169,6 +170,7 @@ class TopicCopy(LocalCopy):
         feed, config = self.feed, self._cluster.config
         self.shape = LineShape(feed.columns, feed.key)
         form = choose_format(config.message_format, config.prefix, newest_header(config.settings.trail))
+        self._form = form
         self._cells = Cells(form, feed.layout, self.shape, trims_numerics=self._trims_numerics)
 
     async def close(self) -> None:
@@ -218,12 +220,29 @@ class TopicCopy(LocalCopy):
         own = {number: layout for number, layout in layouts.items() if number <= last.layout}
         key, reader = feed.route.key_columns or feed.layout.key, MessageReader(cluster.config.message_format)
         is_bag, is_whole = not feed.provable.key, bool(cluster.saved and cluster.saved.has_whole_rows)
-        replay = Replay(scratch, reader, own, self._cells, key, is_bag=is_bag, has_whole_rows=is_whole)
+        replay = Replay(
+            scratch,
+            reader,
+            own,
+            self._cells,
+            key,
+            is_bag=is_bag,
+            has_whole_rows=is_whole,
+            tombstones=self._tombstones(key) if is_whole else None,
+        )
         async for messages in cluster.read(self._topic):
             for message in messages:
                 headers = dict(message.headers() or ())
                 replay.take(message.partition() or 0, message.key(), message.value(), headers)
         await lines.add(replay.lines())
+
+    def _tombstones(self, key: tuple[str, ...]) -> Tombstones | None:
+        """Return the tombstones that a topic of whole rows must have, as of the last reading of the state."""
+        cluster, feed = self._cluster, self.feed
+        if not (key and cluster.stored) or feed.layout.keeps_rows or cluster.awaits_cleanup(self._topic):
+            return None
+        key_start = TableFormat(self._form, feed.layout, key, self._topic).key_start
+        return Tombstones(cluster.stored.position, key_start)
 
     async def lines_for(self, rows: list[Values]) -> list[bytes]:
         cells = self._cells

@@ -10,6 +10,7 @@ from msgspec.json import Decoder
 
 from yb_extract.formats.messages import encode
 from yb_extract.targets.kafka.exposure import Hiding
+from yb_extract.trail import Position
 
 _Object = dict[str, Raw]
 _decode = Decoder(_Object).decode
@@ -30,13 +31,13 @@ def blanked(key: bytes, value: bytes, hidings: Sequence[Hiding], *, keeps_key: b
         has_schema = "payload" in outer
         body = _decode(outer["payload"]) if has_schema else outer
         source = _decode(body["source"]) if "source" in body else {}
-        position = _digits(_decode_text(source["position"] if source else body["pos"]))
+        position = position_digits(_decode_text(source["position"] if source else body["pos"]))
         key_names = _decode(_decode(key)["payload"] if has_schema else key).keys() if keeps_key else ()
         before, after = (_decode_image(body.get(name, _NULL)) or {} for name in ("before", "after"))
         unsent = _decode_names(source.get("unsent", _NULL)) or []
     except (DecodeError, KeyError, UnicodeDecodeError):
         return None  # it is not ours
-    later = [hiding for hiding in hidings if position < _digits(str(hiding.since))]
+    later = [hiding for hiding in hidings if position < position_digits(hiding.since)]
     filled = {name for image in (before, after) for name, cell in image.items() if cell != _NULL}
     hidden = {name for name in (*filled, *unsent) if any(name not in hiding.shown for hiding in later)}
     if not (hidden := hidden.difference(key_names)):
@@ -49,13 +50,13 @@ def blanked(key: bytes, value: bytes, hidings: Sequence[Hiding], *, keeps_key: b
     else:
         body.pop("before", None)
         tokens = {"layout": _decode(body["tokens"])["layout"], "load": "true"}
-        body |= _raws(op_type="I", pos=_digits(since), tokens=tokens)
+        body |= _raws(op_type="I", pos=position_digits(since), tokens=tokens)
     return encode(outer | _raws(payload=body) if has_schema else body)
 
 
-def _digits(position: str) -> str:
+def position_digits(position: Position | str) -> str:
     """Return a position as GoldenGate's format has it. Such texts sort as the positions do."""
-    return position.replace(":", "")
+    return str(position).replace(":", "")
 
 
 def _raw(value: object) -> Raw:
