@@ -252,13 +252,17 @@ class CheckpointStore:
         copies = (msgspec.json.decode(state or "", type=TableCopy) for [state] in rows)
         return {copy.source: copy for copy in copies}
 
-    async def read_others_targets(self) -> set[Name]:
-        """Return the tables that the database's other Replicats have copies in."""
+    async def read_others_copies(self) -> list[tuple[TableCopy, RowChecksum | None]]:
+        """Return the copies of the database's other Replicats, each with the rows that its Replicat wrote."""
         rows = await self._connection.query(
-            f"""SELECT target ->> 0, target ->> 1
-                FROM (SELECT state::json -> 'target' FROM {TABLES} WHERE NOT {self.is_ours}) AS t(target)"""
+            f"""SELECT state, written FROM {TABLES}
+                LEFT JOIN {ROWS} USING (replicat, source_schema, source_table) WHERE NOT {self.is_ours}"""
         )
-        return {(schema, table) for schema, table in rows if schema and table}
+        decode = msgspec.json.decode
+        return [
+            (decode(state or "", type=TableCopy), decode(written, type=RowChecksum) if written else None)
+            for state, written in rows
+        ]
 
     def write_copies(self, copies: Iterable[TableCopy]) -> str:
         return self._write(TABLES, "state", {copy.source: _as_json(copy) for copy in copies})

@@ -65,7 +65,9 @@ def test_an_unmapped_table_is_the_dbas_unless_another_replicat_writes_it(pg_repl
     replicat.target.sql(TABLE("own"))
     replicat.source.sql(DROP)
     assert "public.own has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
-    replicat.target.sql("DROP TABLE own")
+    replicat.target.sql("DROP TABLE own; INSERT INTO other VALUES (9, '(8,9)')")
+    assert "public.other may have rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert replicat.target.value("DELETE FROM other WHERE id = 9 RETURNING p::text") == "(8,9)"
     replicat.sync()
     assert pairs(replicat.target, "other") == ["(1)"]
 

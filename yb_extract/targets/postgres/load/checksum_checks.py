@@ -67,7 +67,12 @@ def summed_fields(
 
 async def has_our_keys(transaction: TargetTransaction, copy: TableCopy, table: TargetTable) -> bool:
     """Tell whether the table's keys are the ones that we wrote. The caller compares the counts."""
-    own = transaction.applier.own_rows[copy.source]
+    return await _has_keys(transaction, transaction.applier.own_rows[copy.source], copy, table)
+
+
+async def _has_keys(
+    transaction: TargetTransaction, own: RowChecksum, copy: TableCopy, table: TargetTable
+) -> bool:
     if own.is_in_doubt or not own.attnums:
         return not own.is_in_doubt
     current = await _sum_of(transaction, own, table)
@@ -90,13 +95,14 @@ class CheckedRows(NamedTuple):
     are_ours: bool
 
 
-async def check_rows(transaction: TargetTransaction, copy: TableCopy, table: TargetTable) -> CheckedRows:
-    """Count and sum the copy's part of a table, and compare that with its `RowChecksum`."""
+async def check_rows(
+    transaction: TargetTransaction, own: RowChecksum | None, copy: TableCopy, table: TargetTable
+) -> CheckedRows:
+    """Count and sum the copy's part of a table, and compare that with what its Replicat has written."""
     await transaction.before_scan()
     rows = await paging.count_rows(transaction.server, copy.part_of(table))
-    own = transaction.applier.own_rows.get(copy.source)
     return CheckedRows(
-        rows, bool(own and rows in own.counts and await has_our_keys(transaction, copy, table))
+        rows, bool(own and rows in own.counts and await _has_keys(transaction, own, copy, table))
     )
 
 

@@ -203,7 +203,8 @@ class Reloads:
         return None if await self.is_permitted(copy) else (await self._check_ownership(copy, table))[1]
 
     async def _check_ownership(self, copy: TableCopy, table: TargetTable) -> tuple[int, MergeHeld | None]:
-        rows, are_ours = await checksum_checks.check_rows(self._transaction, copy, table)
+        own = self._transaction.applier.own_rows.get(copy.source)
+        rows, are_ours = await checksum_checks.check_rows(self._transaction, own, copy, table)
         return rows, None if are_ours else _foreign_rows(table, rows, self._own_rows.get(copy.source))
 
     async def _judge_relatives(

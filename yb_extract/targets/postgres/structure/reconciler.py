@@ -193,8 +193,7 @@ class Reconciler:
 
     async def _copied_values(self, wanted: WantedStructure, facts: TargetFacts) -> CopiedValues:
         unmapped = {n for n, o in wanted.source.tables.items() if o.id not in wanted.structure.objects}
-        shared = unmapped & await self._transaction.store.read_others_targets() if unmapped else set()
-        return CopiedValues(self._transaction, facts.streamed, shared)
+        return await CopiedValues.read(self._transaction, facts.streamed, unmapped)
 
     async def _other_source(self, step: Step, found: SchemaObject) -> str:
         """Return which Replicat has the same counterpart for another source's object, or ""."""
