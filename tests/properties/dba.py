@@ -11,6 +11,7 @@ from tests.properties.catalog import is_excluded, quote, tables
 
 _REFUSED_BY_A_ROW = re.compile(r"\(2[23][0-9P]{3}\)")
 _WAYS_TO_RELEASE = "exclude it too|in a TABLE statement|table add"
+_SUSPECTED = "has lost a withheld column"
 
 
 def unequal(report):
@@ -63,12 +64,20 @@ class Dba:
         return is_due and " is stale" in stops
 
     def _decide_on_waiting_tables(self, results):
-        """A table that the file may or may not leave out waits until a statement names it."""
+        """A table that the file may or may not leave out waits until a statement names it.
+
+        A new table that has no secret may yet be suspected of one. No statement releases it while a wildcard
+        has a column list, so it is added, as its message says.
+        """
         if not any(self._oracle.says("EXT1", word) for word in ("TABLEEXCLUDE", "COLSEXCEPT", "MASK")):
             return False
         now = self._site.source_end.tables()
-        waiting = (r for r in results if re.search(_WAYS_TO_RELEASE, str(r)))
-        lines = [_statement(now[place]) for place in map(_place, waiting) if place in now]
+        waiting = [r for r in results if re.search(_WAYS_TO_RELEASE, str(r)) and _place(r) in now]
+        for result in waiting:
+            table = now[_place(result)]
+            if _SUSPECTED in str(result) and not (is_excluded(table.name) or _secrets(table)):
+                self._site.command("table", "add", "EXT1", str(table))
+        lines = [_statement(now[_place(result)]) for result in waiting]
         self._extract_file.write_text(self._extract_file.read_text() + "".join(lines))
         return bool(lines)
 
