@@ -37,6 +37,7 @@ from yb_extract.extract.stream.receiver import Receiver
 from yb_extract.extract.stream.stream_checks import StreamChecks
 from yb_extract.extract.table_states import TableStates
 from yb_extract.model.layout import display_name
+from yb_extract.model.names import PatternSet
 from yb_extract.postgres.dialects import gflags
 from yb_extract.postgres.dialects.gflags import ClusterFlags
 from yb_extract.postgres.replication.heartbeat_table import Token
@@ -84,8 +85,8 @@ class Session:
         self.publisher = Publisher(recorder, eligibility, server)
         self._trail = group.trail
         self._withheld = withheld = read_withheld(group.trail)
-        relations = RelationCache(states, eligibility, self.publisher.why_unpublished, withheld)
-        self._relations = relations
+        eligibility.tracker.withheld_by_readers = PatternSet(withheld)
+        self._relations = relations = RelationCache(states, eligibility, self.publisher.why_unpublished)
         catalog = eligibility.open_catalog()
         self.poller = poller = CatalogPoller(
             server, catalog, recorder, relations, self.publisher, barrier, eligibility

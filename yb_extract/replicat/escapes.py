@@ -60,7 +60,7 @@ class Escapes:
             self._note(event)
             last[event.layout.qualified_name] = event
         for event in last.values():
-            self._refuse_relative(event)
+            _raise(_judge(self._relatives, event))
         if position and self._statements:
             structure = Structure()
             with suppress(YbxError):  # the delivery stops at the damage, and says why
@@ -76,13 +76,14 @@ class Escapes:
     def _check_new_statements(self, after: Position | None, new: PatternSet, removed: PatternSet) -> None:
         """Refuse a table that would be delivered under a name from before these statements were written."""
         replicat, places = self.replicat, defaultdict[int, dict[Place, None]](dict)
-        last = dict(self._places)
+        last, relatives, problem = dict(self._places), Relatives(replicat), None
         for relation_id, (_, place) in last.items():
             if removed.matching(place.lineage) and self._gets_changes_while_stale(relation_id, place):
                 places[relation_id][place] = None
         with suppress(YbxError):  # the delivery stops at the damage, and says why
             for event in replicat.events_after(after):
                 self._note_layout(event)
+                problem = problem or _judge(relatives, event)
                 if event.state != TableState.NOT_CAPTURED and self._is_taken(place := _place_of(event)):
                     last[event.relation_id] = event.position, place
                     places[event.relation_id][place] = None
@@ -97,6 +98,7 @@ class Escapes:
                     self._refuse_move(relation_id, place, earlier)
             if idle and removed.matching(place.lineage) and not new.matching(place.lineage):
                 self._refuse_release(place, idle)
+        _raise(problem)
 
     def _gets_changes_while_stale(self, relation_id: int, place: Place) -> bool:
         routes = self.replicat.routes.copies(*place).values()
@@ -120,7 +122,7 @@ class Escapes:
         for event in items:
             if type(event) is not TableEvent or event.op == "truncate":
                 continue
-            self._refuse_relative(event)
+            _raise(_judge(self._relatives, event))
             since, was = self._places.get(event.relation_id, (None, None))
             if since and event.position <= since:
                 continue
@@ -144,8 +146,7 @@ class Escapes:
             self._columns[table.relation_id].update(types)
             if was := is_same_source and self._structure.objects.get(table.id):
                 self._refuse_move(table.relation_id, Place(was.qualified_name, ()), Place(name, ()))
-            if problem := self._relatives.judge_parent(name, types.items()):
-                raise problem
+            _raise(self._relatives.judge_parent(name, types.items()))
         self._structure = structure
 
     def _note(self, event: TableEvent) -> None:
@@ -175,12 +176,6 @@ class Escapes:
             write_memory(self.replicat.folder.escapes, self._memory)
             self._saved = replace(self._memory, away=dict(self._memory.away))
 
-    def _refuse_relative(self, event: TableEvent) -> None:
-        if event.state == TableState.NOT_CAPTURED:
-            self._relatives.forget(event.layout.qualified_name)
-        elif problem := self._relatives.judge(event.layout, event.partition_of):
-            raise problem
-
     def _refuse_move(self, relation_id: int, was: Place, now: Place) -> None:
         """Raise if a wildcard would deliver at one place what the statements for another leave out."""
         routes, shown = self.replicat.routes, display_name(*now.name)
@@ -199,6 +194,18 @@ class Escapes:
             others = "" if was.parents else f"; or {fix} otherwise"
             fix = f"give it a MAP with the same filters and COLMAP{others}"
             raise escape("table", now.name, "MAP", owner, fix)
+
+
+def _judge(relatives: Relatives, event: TableEvent) -> YbxError | None:
+    if event.state == TableState.NOT_CAPTURED:
+        relatives.forget(event.layout.qualified_name)
+        return None
+    return relatives.judge(event.layout, event.partition_of, event.unannounced)
+
+
+def _raise(problem: YbxError | None) -> None:
+    if problem:
+        raise problem
 
 
 def _place_of(event: TableEvent) -> Place:

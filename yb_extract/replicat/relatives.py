@@ -12,6 +12,7 @@ from yb_extract.errors import Code, YbxError
 from yb_extract.mapping.row_rules import RowRules
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
+from yb_extract.model.records import UnannouncedNames
 from yb_extract.replicat.group import ReplicatGroup
 
 _Shape = frozenset[tuple[str, str]]
@@ -47,15 +48,20 @@ class Relatives:
             if not self._by_wildcard[shape]:
                 del self._by_wildcard[shape]
 
-    def judge(self, layout: Layout, parents: tuple[Name, ...]) -> YbxError | None:
+    def judge(
+        self, layout: Layout, parents: tuple[Name, ...], unannounced: UnannouncedNames | None
+    ) -> YbxError | None:
         """Note a table. Return an error if it, or one that it explains, must wait for a statement."""
         self.forget(name := layout.qualified_name)
         if layout.inherits:
             self._inherits[name] = layout.inherits
         for parent in layout.inherits:
             self._children[parent].add(name)
-        found = self._partition(name, parents) or self._lookalike(layout, parents)
-        return found or next(self._descendants(name, set(), self._ancestors(name)), None)
+        later = unannounced or UnannouncedNames()
+        found = [self._partition(name, parents), self._lookalike(layout, parents)]
+        found += self._descendants(name, set(), self._ancestors(name))
+        found += (self._excluded("table", name, above) for above in (*later.parents, *later.ancestors))
+        return next(filter(None, found), None)
 
     def _ancestors(self, name: Name) -> set[Name]:
         found = list(self._inherits.get(name, ()))

@@ -2,6 +2,7 @@
 
 The trail gets a renamed schema or parent, an ATTACH and an INHERIT only at the next catalog reading.
 Until then the table's events carry the names that it may have, and its copies get a gap in place of its rows.
+An excluded parent is a stop instead, in `Relatives`.
 """
 
 from collections.abc import Iterable
@@ -60,8 +61,6 @@ class MovingTables:
             for own in later.own
             if routes.excludes(own) or is_stricter(routes.row_rules(own, event.partition_of))
         ]
-        above = (*later.parents, *later.ancestors)
-        found += (each for each in above if routes.excludes(each) and not routes.tells_apart(name, each))
         if not routes.is_chosen(name):
             found += (parent for parent in later.parents if is_stricter(routes.row_rules(parent)))
         return next(iter(found), None)

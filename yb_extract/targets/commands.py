@@ -53,7 +53,7 @@ async def derived_tables(replicat: ReplicatGroup, tables: list[Table]) -> list[D
 def _judge_maps(replicat: ReplicatGroup, tables: list[Table]) -> Iterator[Finding]:
     relatives = Relatives(replicat)
     for table in tables:
-        if problem := relatives.judge(table.layout, table.partition_of):
+        if problem := relatives.judge(table.layout, table.partition_of, table.unannounced):
             yield Finding("error", problem, stops=True)
         if route := replicat.routes.route(table.name):
             yield from (Finding("warning", caveat) for caveat in key_caveats(table.layout, route.key_columns))

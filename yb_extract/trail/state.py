@@ -289,6 +289,8 @@ class TrackedTable(Struct, frozen=True, omit_defaults=True):
     """It had only some columns of a table in `copy_of`, so it may well be unrelated."""
     suspect_columns: tuple[str, ...] = field(name="suspect_columns", default=())
     """Any of these may be a withheld column of a table that this one has replaced, under a new name."""
+    perhaps_under: tuple[Name, ...] = field(name="perhaps_under", default=())
+    """Restricted names and parents that it may have had between two catalog readings."""
 
 
 class TableTracking(Struct, frozen=True):

@@ -266,7 +266,8 @@ def test_a_captured_table_that_was_a_partition_only_between_two_readings_lets_no
             f"CREATE TABLE {parent} {columns} PARTITION BY LIST (id); CREATE TABLE {table} {columns}"
         )
     postgres.sql(f"CREATE TABLE altered {SECRETS}")
-    pg_extract.register("TABLEEXCLUDE public.vault\nTABLE public.people, COLSEXCEPT (ssn);\nTABLE public.*;")
+    lines = "TABLEEXCLUDE public.vault\nTABLE public.people, COLSEXCEPT (ssn);\nTABLE public.*;"
+    pg_extract.register(lines)
     for parent, table in (("vault", "a"), ("people", "b")):
         postgres.sql(
             f"ALTER TABLE {parent} ATTACH PARTITION {table} DEFAULT",
@@ -278,8 +279,12 @@ def test_a_captured_table_that_was_a_partition_only_between_two_readings_lets_no
     )
     pg_extract.catch_up(expect=3)
     assert not is_on_disk("hunter2", pg_extract.home)
-    assert live_columns(pg_extract) == {"b": "id name", "altered": "id token"}
+    assert live_columns(pg_extract) == {"altered": "id token"}
     assert "may have been a partition" in reason(pg_extract, "a")
+    assert "may have been public.people or a part of it" in reason(pg_extract, "b")
+    pg_extract.configure(f"{lines}\nTABLE public.b, COLSEXCEPT (ssn);").catch_up(expect=3)
+    assert not is_on_disk("hunter2", pg_extract.home)
+    assert live_columns(pg_extract) == {"b": "id name", "altered": "id token"}
     pg_extract.run("table add", "public.a")
     pg_extract.catch_up()
     pg_extract.assert_equal("a")

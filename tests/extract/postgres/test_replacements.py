@@ -148,3 +148,18 @@ def test_a_dropped_table_that_is_restored_later_under_another_name(postgres, pg_
     assert "public.restored" in pg_extract.catch_up(expect=(0, 3)).output
     assert "secret" not in sent(pg_extract)
     pg_extract.assert_equal("other")
+
+
+def test_each_of_two_dropped_tables_with_the_same_columns_is_remembered(postgres, pg_extract):
+    table = "CREATE TABLE {} (id int PRIMARY KEY, card text, pin text)"
+    postgres.sql("CREATE TABLE k (id int PRIMARY KEY)", table.format("a"), table.format("b"))
+    lines = "TABLE public.a, COLSEXCEPT (card);\nTABLE public.b, COLSEXCEPT (card, pin);"
+    pg_extract.register(f"INITIALLOAD\nTABLE public.*;\n{lines}").catch_up()
+    for step in (
+        "DROP TABLE a",
+        "DROP TABLE b",
+        f"{table.format('n')}; INSERT INTO n VALUES (1, '', 'secret')",
+    ):
+        postgres.sql(step)
+        pg_extract.catch_up(expect=(0, 3))
+    assert pg_extract.copies()["public", "n"].rows() == [{"id": "1"}]

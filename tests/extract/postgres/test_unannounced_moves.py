@@ -220,7 +220,7 @@ WRITE = "INSERT INTO {} VALUES (1, 'secret')"
         ("ALTER TABLE base RENAME TO vault", "child", "ALTER TABLE child NO INHERIT vault"),
         ("ALTER TABLE vault_tree ATTACH PARTITION app.t DEFAULT", "app.t", "DROP TABLE app.t"),
         ("ALTER TABLE app.t INHERIT vault_base", "app.t", "DROP TABLE app.t"),
-        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "ALTER TABLE app.t NO INHERIT vault_base"),
+        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "ALTER TABLE app.t NO INHERIT vault_base; ANALYZE"),
         (RENAME, "vault.t", "ALTER TABLE vault.t SET SCHEMA public"),
     ],
 )
@@ -244,6 +244,20 @@ def test_a_dropped_table_keeps_its_backlog_if_no_restricted_table_can_have_been_
     pg_extract.catch_up()
     assert "of o" in sent(pg_extract)
     assert "of child" in sent(pg_extract)
+
+
+@pytest.mark.parametrize("line", ["TABLEEXCLUDE public.vault;", "TABLE public.vault*, COLSEXCEPT (card);"])
+def test_a_running_extract_finds_a_new_parent_that_a_table_has_left_again(postgres, pg_extract, line):
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, card text); CREATE TABLE marks (id int PRIMARY KEY)")
+    pg_extract.register(f"HEARTBEATINTERVAL 1H\nTABLE public.*;\n{line}").start()
+    postgres.sql("INSERT INTO t VALUES (0, 'earlier')")
+    pg_extract.wait_for_records(1, "insert")
+    postgres.sql(
+        "CREATE TABLE vault (LIKE t) PARTITION BY RANGE (id); ALTER TABLE vault ATTACH PARTITION t DEFAULT;"
+        f"{WRITE.format('vault')}; ALTER TABLE vault DETACH PARTITION t; INSERT INTO marks VALUES (1)"
+    )
+    pg_extract.wait_for_records(1, "insert", table="marks")
+    assert "secret" not in sent(pg_extract)
 
 
 def test_a_rename_that_waits_for_the_extract_as_its_standby(tmp_path):

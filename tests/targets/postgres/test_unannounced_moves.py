@@ -110,3 +110,37 @@ def test_a_move_that_no_statement_concerns_costs_nothing(pg_replicat):
     pg_replicat.sync()
     pg_replicat.assert_equal("t", schema="shop")
     assert len(pg_replicat.extract.records("load_begin")) == loads
+
+
+INHERIT = (
+    "CREATE SCHEMA vault; CREATE TABLE vault.p (LIKE app.t INCLUDING ALL); ALTER TABLE app.t INHERIT vault.p"
+)
+SECRET = "INSERT INTO app.t VALUES (2, 'secret')"
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize(
+    ("move", "then"),
+    [
+        (INHERIT, "ALTER TABLE app.t NO INHERIT vault.p"),
+        (INHERIT, "DROP TABLE app.t"),
+        (MOVES["attach"][0], "ALTER TABLE vault.p DETACH PARTITION app.t"),
+    ],
+)
+def test_a_table_that_has_left_an_excluded_parent_again_is_a_stop(pg_replicat, move, then, is_running):
+    replicat, source = pg_replicat, pg_replicat.source
+    start(replicat, EXCLUDING, "HEARTBEATINTERVAL 1H")
+    if is_running:
+        replicat.extract.start()
+        replicat.catch_up()
+    source.sql(f"{move}; {SECRET}; {then}")
+    assert "app.t would escape" in (replicat.catch_up if is_running else replicat.sync)(expect=3).output
+    assert "secret" not in everything(replicat)
+
+
+def test_a_new_replicat_stops_before_the_rows_of_a_table_that_begins_to_inherit(pg_replicat):
+    pg_replicat.source.sql(*TABLES)
+    pg_replicat.extract.register(LOADED).catch_up()
+    pg_replicat.source.sql(INHERIT, SECRET)
+    assert "app.t would escape" in pg_replicat.configure(maps=EXCLUDING + REST).sync(expect=3).output
+    assert "secret" not in everything(pg_replicat)

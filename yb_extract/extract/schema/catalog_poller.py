@@ -170,17 +170,23 @@ class CatalogPoller:
     async def reconcile(self, relation: Relation, xid: int) -> None:
         """Update a table's layout for a Relation message of transaction `xid`. The stream waits meanwhile."""
         entry, is_trusted = await self._look_up(relation.relation_id, xid)
-        if self.relations.is_name_taken(relation):
+        may_have_moved = not self._has_newer_reading(xid) and self.relations.may_have_had_parent(
+            relation.relation_id, entry
+        )
+        if may_have_moved or self.relations.is_name_taken(relation):
             async with self.connected() as connection:
                 await self.catalog.read(connection, also=self.recorder.state.tables)
         self.relations.reconcile(relation, entry, xid, is_trusted=is_trusted)
 
-    async def _look_up(self, relation_id: int, xid: int) -> tuple[CatalogTable | None, bool]:
-        """Return a table from the catalog, and whether that is certainly no older than transaction `xid`."""
+    def _has_newer_reading(self, xid: int) -> bool:
         reading = self.reading
         is_newer = self.barrier.heartbeat.arrived_beat < reading.after_beat
-        if is_newer and (reading.snapshot is None or reading.snapshot.sees(xid)):
-            return reading.tables.get(relation_id), True
+        return is_newer and (reading.snapshot is None or reading.snapshot.sees(xid))
+
+    async def _look_up(self, relation_id: int, xid: int) -> tuple[CatalogTable | None, bool]:
+        """Return a table from the catalog, and whether that is certainly no older than transaction `xid`."""
+        if self._has_newer_reading(xid):
+            return self.reading.tables.get(relation_id), True
         deadline = time.monotonic() + _VISIBILITY_WAIT_SECONDS
         async with self.connected() as connection:
             while True:

@@ -13,6 +13,7 @@ from yb_extract.extract.schema.lookalike_tables import (
     perhaps_renamed,
     shape,
 )
+from yb_extract.model.names import TablePattern
 from yb_extract.trail.state import TrackedTable
 
 _MOST_DROPPED = 200
@@ -52,7 +53,7 @@ class CopyFinder:
     def __init__(self, exclusions: Exclusions, dropped: tuple[TrackedTable, ...]) -> None:
         self._exclusions = exclusions
         self.dropped = dropped
-        """The latest dropped tables that had something left out, one for each set of columns."""
+        """The latest dropped tables that had something left out, one for each set of columns and lines."""
         self._captured = CapturedShapes()
         self._unfiltered = CapturedShapes()
         """The columns of the tables that are or were captured with all their rows."""
@@ -63,10 +64,12 @@ class CopyFinder:
             self._unfiltered.add(table.columns, ())
 
     def note_dropped(self, tables: Iterable[TrackedTable]) -> None:
-        is_restricted, latest = self._exclusions.is_restricted, dict[Shape, TrackedTable]()
+        latest: dict[tuple[Shape, frozenset[TablePattern]], TrackedTable] = {}
         for table in (*self.dropped, *tables):
-            if table.columns and any(map(is_restricted, (*table.was, *table.child_of, *table.copy_of))):
-                latest.setdefault(shape(table.columns), table)
+            if table.columns and (
+                found := self._exclusions.matching(table.was + table.child_of + table.copy_of)
+            ):
+                latest.setdefault((shape(table.columns), frozenset(found)), table)
         self.dropped = tuple(latest.values())[-_MOST_DROPPED:]
 
     def _originals(self, tables: Collection[TrackedTable]) -> tuple[Originals, Originals]:

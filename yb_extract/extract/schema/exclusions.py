@@ -10,11 +10,12 @@ from functools import lru_cache
 from shlex import quote
 
 from yb_extract.extract.schema.aliases import Projections
-from yb_extract.extract.schema.projection import ColumnLists, Obstacle
+from yb_extract.extract.schema.projection import NO_LISTS, ColumnLists, Obstacle, as_sent
 from yb_extract.mapping.table_rules import TableRule
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name, PatternSet, Selection, TablePattern, is_misspelling
-from yb_extract.trail.state import TrackedTable
+from yb_extract.model.records import UnannouncedNames
+from yb_extract.trail.state import Table, TrackedTable
 
 _REMEMBERED_NAMES = 1 << 15
 
@@ -42,6 +43,9 @@ class Exclusions:
     def is_restricted(self, name: Name) -> bool:
         """Whether an exclusion or a column list matches this name."""
         return self._restricting.matches(name)
+
+    def matching(self, names: Sequence[Name]) -> list[TablePattern]:
+        return self._restricting.matching(names)
 
     def idle_exclusions(self) -> list[TablePattern]:
         """Return the exclusions of a single table that have never matched it."""
@@ -101,11 +105,19 @@ class Exclusions:
         """Yield each reason not to capture a selected table until an operator decides."""
         is_added, is_named = self.selection.choice(lineage), self.selection.names(lineage)
         name_it = "name the table in a TABLE statement"
-        if not is_added and (former := self.excluded_among(table.was)):
+        if not is_added and (former := self.excluded_among((*table.was, *table.perhaps_under))):
             fix = f"exclude it under this name too, or {self.release(table.name)}"
             yield Obstacle(
                 f"it was {display_name(*former)}, which is excluded, or may have been a partition of it", fix
             )
+        for name in () if is_added else table.perhaps_under:
+            if _withholds_more(self.projections.lists([name]), lists, [c for c in table.columns if c]):
+                reason = (
+                    f"it may have been {display_name(*name)} or a part of it, which has a list or a filter"
+                )
+                yield Obstacle(
+                    reason, f"give it the same in a TABLE statement, or {self.release(table.name)}"
+                )
         if not (is_added or is_named) and (original := self.excluded_among(table.copy_of)):
             reason = f"it may be a copy of {display_name(*original)}, which is excluded"
             yield Obstacle(reason, f"exclude it too, or {name_it}")
@@ -154,12 +166,30 @@ class Exclusions:
                         is_in_the_file=True,
                     )
 
+    def may_withhold_dropped(self, known: Table, columns: Sequence[str], later: UnannouncedNames) -> bool:
+        """Whether a dropped table's last rows may have been written under a stricter name than its own."""
+        names = *later.own, *later.parents
+        ancestors = () if self.selection.names(known.lineage) else later.ancestors
+        if self.selection.excludes((*names, *ancestors)) and not self.selection.choice(known.lineage):
+            return True
+        clear = {column.name for column in known.layout.columns if not column.mask}
+        hidden = set(as_sent(known).layout.column_names) - clear
+        theirs, ours = self.projections.lists(names, ancestors), self.projections.lists(known.lineage)
+        return _withholds_more(theirs, ours, [name for name in columns if name not in hidden])
+
     def release(self, name: Name) -> str:
         return f"capture it with `yb-extract table add {self._group} {quote(display_name(*name))}`"
 
 
 def _proof(rule: TableRule, listed: str) -> str:
     return f"{rule.pattern} {display_name(listed)}"
+
+
+def _withholds_more(theirs: ColumnLists | None, ours: ColumnLists | None, columns: list[str]) -> bool:
+    theirs, ours = theirs or NO_LISTS, ours or NO_LISTS
+    return bool(theirs.row_filter and not ours.row_filter) or any(
+        map(ours.lets_through, theirs.hidden(columns))
+    )
 
 
 def _would_withhold(rule: TableRule, table: TrackedTable, lists: ColumnLists | None) -> bool:

@@ -6,7 +6,7 @@ reading shows everything else, and goes to the `ReadingReconciler` in `readings`
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -23,11 +23,11 @@ from yb_extract.extract.schema.padding import padding_of
 from yb_extract.extract.schema.reading_reconciler import ReadingReconciler
 from yb_extract.extract.schema.renames import Lineage, Renames
 from yb_extract.extract.schema.row_rules import RowRule
+from yb_extract.extract.schema.unannounced_moves import rewritten_columns
 from yb_extract.extract.table_states import TableStates
 from yb_extract.mapping.masks import RowMasks
 from yb_extract.model.causes import GapCause
 from yb_extract.model.layout import Layout
-from yb_extract.model.names import PatternSet, TablePattern
 from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.postgres.replication.pgoutput import KINDS, Relation
@@ -41,13 +41,8 @@ class RelationCache:
     """Decides each table's layout, and whether DDL made it miss changes. It does no I/O."""
 
     def __init__(
-        self,
-        states: TableStates,
-        eligibility: Eligibility,
-        why_unpublished: Callable[[CatalogTable], str],
-        withheld_by_readers: Iterable[TablePattern] = (),
+        self, states: TableStates, eligibility: Eligibility, why_unpublished: Callable[[CatalogTable], str]
     ) -> None:
-        self._withheld_by_readers = PatternSet(withheld_by_readers)
         self._states = states
         self._eligibility = eligibility
         self._dialect = eligibility.dialect
@@ -75,6 +70,11 @@ class RelationCache:
         known, name = self._states.tables.get(wire.relation_id), (wire.schema, wire.table)
         return not (known and known.name == name) and self._states.named(name) is not None
 
+    def may_have_had_parent(self, relation_id: int, ahead: CatalogTable | None) -> bool:
+        """Whether a captured table may have joined a parent and left it. Only a new listing has a new one."""
+        known = self._states.tables.get(relation_id) if self._tracker.is_guarding else None
+        return bool(known and (not ahead or rewritten_columns(known, ahead)))
+
     def reconcile(self, wire: Relation, ahead: CatalogTable | None, xid: int, *, is_trusted: bool) -> None:
         """Update a table to the layout of a Relation message, which is that of `xid`'s rows after it."""
         known = self._states.tables.get(wire.relation_id)
@@ -86,9 +86,7 @@ class RelationCache:
         if ahead and self._tracker.note_streamed_name(ahead, lineage[0]):
             self._writer.store_choices()
         later = self._tracker.unannounced_names(known, found, ahead) if known else UnannouncedNames()
-        if ahead and known and self._tracker.note_unseen_parents(known, ahead):
-            self._writer.store_choices()
-        if ahead and self._tracker.note_former_names(ahead, later):
+        if ahead and self._tracker.note_possible_names(ahead, later):
             self._writer.store_choices()
         is_renamed = known and known.name != lineage[0]
         if known and is_renamed and not self._renames.can_follow(known, lineage):
@@ -123,7 +121,7 @@ class RelationCache:
 
     def _tell_readers(self, relation_id: int, later: UnannouncedNames) -> Table:
         """Write the table's unannounced names, if a reader keeps something back under one of them."""
-        names = later if self._withheld_by_readers.matching(later.all) else None
+        names = later if self._tracker.withheld_by_readers.matching(later.all) else None
         table = self._states.tables[relation_id]
         if names == table.unannounced:
             return table
@@ -154,11 +152,11 @@ class RelationCache:
         if ahead:
             self._projections.foresee(source, layouts.catalog_layout(ahead), lineage)
         self._writer.store_aliases()
-        names = (*lineage, *(ahead.lineage if ahead else (*later.own, *later.parents)))
-        ancestors = () if ahead or self._selection.names(lineage) else later.ancestors
-        lists = self._projections.lists(names, ancestors)
-        if not ahead and self._selection.excludes((*names, *ancestors)) and not self._selection.choice(names):
-            self._mute(known, "it is dropped, and its last rows may have been written under an excluded name")
+        lists = self._projections.lists((*lineage, *(ahead.lineage if ahead else ())))
+        if not ahead and self._eligibility.exclusions.may_withhold_dropped(known, source.column_names, later):
+            self._mute(
+                known, "it is dropped, and its last rows may have been written under a restricted name"
+            )
             return
         if (lists or known.source) and not column_matching.is_numbered(source):
             self._mute(known, layouts.AMBIGUOUS)

@@ -41,13 +41,15 @@ class TableTracker:
         self._listing: CatalogListing | None = None
         self._is_first_time = not (state.registration or state.tables) and choices.captured is None
         lineages = {table.relation_id: table.lineage for table in captured} or choices.captured or {}
-        self._settled = set(lineages)
-        """The tables that are not new to the capture."""
+        self._settled = {*lineages, *(t.relation_id for t in state.departed.values() if t.layout.columns)}
+        """The tables that are not new to the capture, since they are or were captured."""
         self._captured_names = {name for lineage in lineages.values() for name in lineage}
         self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
         self._may_have_forgotten = state.may_have_forgotten
         self._parents = LookalikeParents()
+        self.withheld_by_readers = PatternSet(())
+        """The patterns under which a Replicat keeps something back. Set them before the catalog is opened."""
         self._copies = CopyFinder(exclusions, choices.following.dropped)
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
@@ -76,7 +78,18 @@ class TableTracker:
         if not (listing := self._listing):
             return UnannouncedNames()
         names = names_by_oid(known, streamed.qualified_name, ahead, listing, self._schemas)
-        return names if ahead else names | self._parents.of_dropped(known, streamed)
+        if ahead:
+            return names | self._parents.of_existing(known, ahead)
+        return (
+            names
+            if self._selection.names(known.lineage)
+            else names | self._parents.of_dropped(known, streamed)
+        )
+
+    @property
+    def is_guarding(self) -> bool:
+        """Whether the Extract or a Replicat leaves anything out."""
+        return self._exclusions.is_used or bool(self.withheld_by_readers.patterns)
 
     def lies_under(self, table: Table, ids: Collection[int]) -> bool:
         """Whether one of these OIDs is that of the table's schema, of a parent, or of a parent's schema."""
@@ -149,34 +162,33 @@ class TableTracker:
 
     def note_streamed_name(self, entry: CatalogTable, name: Name) -> bool:
         """Record a name that the stream used for the table and no listing showed. True if that is new."""
-        return self.note_former_names(entry, UnannouncedNames((name,)), may_have_readers=False)
+        table = self._tracked(entry)
+        is_new = name not in (entry.name, *table.was) and self._exclusions.is_restricted(name)
+        return is_new and self._update(replace(table, was=_union(table.was, [name])))
 
     def note_unseen_parents(self, known: Table, entry: CatalogTable) -> bool:
         """Record the parents that a captured table may have had since its reading. True if any is new."""
-        return self.note_former_names(entry, self._parents.of_existing(known, entry))
+        return self.note_possible_names(entry, self._parents.of_existing(known, entry))
 
-    def note_former_names(
-        self, entry: CatalogTable, names: UnannouncedNames, *, may_have_readers: bool = True
-    ) -> bool:
+    def note_possible_names(self, entry: CatalogTable, names: UnannouncedNames) -> bool:
         """Record the restricted names that the table may have been under, and is not now. True if any is new.
 
-        A table that it may have inherited from counts as an original, so that it waits and is not barred.
+        It then waits. Their lists do not apply, since a target would erase values on a mere suspicion.
         """
-        table = self._tables.get(entry.relation_id) or TrackedTable(entry.relation_id, entry.name)
-        own, ancestors = (
-            set(filter(self._exclusions.is_restricted, each)).difference(entry.lineage, table.was)
-            for each in ((*names.own, *names.parents), names.ancestors)
+        table, is_named = self._tracked(entry), self._selection.names(entry.lineage)
+        possible = filter(
+            self._exclusions.is_restricted, names.own + names.parents if is_named else names.all
         )
-        ancestors -= {*table.child_of, *table.copy_of, *entry.inherits}
-        if not (own or ancestors):
-            return False
-        self._tables[entry.relation_id] = replace(
-            table,
-            was=_union(table.was, own),
-            copy_of=_union(table.copy_of, ancestors),
-            may_have_readers=may_have_readers or table.may_have_readers,
-        )
-        if self._listing and entry.relation_id in self._listing.tables:
+        new = set(possible).difference(entry.lineage, entry.inherits, table.was, table.child_of)
+        new.difference_update(table.perhaps_under)
+        return bool(new) and self._update(replace(table, perhaps_under=_union(table.perhaps_under, new)))
+
+    def _tracked(self, entry: CatalogTable) -> TrackedTable:
+        return self._tables.get(entry.relation_id) or TrackedTable(entry.relation_id, entry.name)
+
+    def _update(self, table: TrackedTable) -> bool:
+        self._tables[table.relation_id] = table
+        if self._listing and table.relation_id in self._listing.tables:
             self.follow(self._listing)
         return True
 
@@ -187,6 +199,8 @@ class TableTracker:
             self._settle(listing, is_same_database=is_same_database)
         unseen = listing.tables.keys() - (self._listing.tables if self._listing else ())
         self._listing, self._database = listing, listing.database
+        for table in listing.tables.values() if self.withheld_by_readers.patterns else ():
+            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name), listing)
         if not (self._exclusions.is_used or self._chosen or self._tables or self._schemas):
             return
         remembered = self._tables if is_same_database else {}
@@ -290,9 +304,9 @@ class TableTracker:
         """Pass what is tracked by relation id to `Selection` and `Projections`, which work by name."""
         self._selection.chosen = self._chosen | self._never_captured
         self._barred, self._projections.lenders = {}, {}
-        parent_ids = self._listing.possible_parent_ids if self._listing else ()
         for relation_id, table in self._tables.items():
-            self._parents.note(table, self._exclusions.is_restricted, has_children=relation_id in parent_ids)
+            names = list(filter(self._exclusions.is_restricted, (*table.was, *table.child_of)))
+            self._parents.note(table, names, self._listing or CatalogListing())
             lineage = (self._listing and self._listing.lineage(relation_id)) or (table.name,)
             if self._listing and (name := self._exclusions.barred_as(table, lineage)):
                 self._barred[relation_id] = name
@@ -354,7 +368,7 @@ class TableTracker:
         Earlier names are kept even if no line of the parameter file matches them, since a line may be
         misspelt.
         """
-        is_suspect = table.copy_of or table.like_filtered or table.suspect_columns
+        is_suspect = table.copy_of or table.like_filtered or table.suspect_columns or table.perhaps_under
         if table.withheld or is_suspect or table.name in self._chosen:
             return True
         if (lists := self._projections.lists(listing.lineage(table.relation_id))) and lists.row_filter:

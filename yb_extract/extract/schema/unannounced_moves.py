@@ -5,13 +5,13 @@ that its rows are read, the table may have moved on again, or been dropped.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from yb_extract.extract.schema.lookalike_tables import Shape, has_data, shape
 from yb_extract.model.layout import Layout
 from yb_extract.model.names import Name
 from yb_extract.model.records import UnannouncedNames
-from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable
+from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Table, TrackedTable
 
 
@@ -47,20 +47,30 @@ def names_by_oid(
 
 
 class LookalikeParents:
-    """The tables with something left out that may take partitions or children, by their columns.
+    """The tables with something left out, by their columns, as any may take a partition or a child.
 
     A partition has the very columns of its parent, and an inheritance child has all of them.
     """
 
     def __init__(self) -> None:
         self._partitioned = defaultdict[Shape, set[Name]](set)
-        self._inherited = defaultdict[Shape, set[Name]](set)
+        self._plain = defaultdict[Shape, set[Name]](set)
+        self._bereft = defaultdict[Shape, set[Name]](set)
+        """Those of the plain tables that have lost their last child."""
 
-    def note(self, table: TrackedTable, is_restricted: Callable[[Name], bool], *, has_children: bool) -> None:
-        if table.is_partitioned and (names := set(filter(is_restricted, table.was))):
-            self._partitioned[shape(table.columns)] |= names
-        elif has_children and has_data(shape(table.columns)):
-            self._inherited[shape(table.columns)].update(filter(is_restricted, (*table.was, *table.child_of)))
+    def note(
+        self, table: TrackedTable | ListedTable, names: Collection[Name], listing: CatalogListing
+    ) -> None:
+        """Note a table under those of its names that something is left out of."""
+        if not names:
+            return
+        columns = shape(table.columns)
+        if table.is_partitioned:
+            self._partitioned[columns].update(names)
+        elif has_data(columns) and not listing.lineage(table.relation_id)[1:]:
+            self._plain[columns].update(names)
+            if table.relation_id in listing.former_parent_ids:
+                self._bereft[columns].update(names)
 
     def of_existing(self, known: Table, entry: CatalogTable) -> UnannouncedNames:
         """Return the parents that a table may have joined and left since its last reading.
@@ -70,30 +80,38 @@ class LookalikeParents:
         writers = set(known.fingerprint.column_writers)
         if not writers or entry.lineage[1:] != known.partition_of:
             return UnannouncedNames()
-        then, now = _columns(known), shape([*(column.name for column in entry.columns), *entry.generated])
+        now = shape([*(column.name for column in entry.columns), *entry.generated])
         is_all_written = writers.isdisjoint(entry.fingerprint.column_writers)
-        parents = self._partitioned_like([then, now] if is_all_written else [])
-        if entry.fingerprint.inherited_ids != known.fingerprint.inherited_ids or known.partition_of:
+        parents = _like(self._partitioned, [_columns(known), now]) if is_all_written else ()
+        written = rewritten_columns(known, entry)
+        if not written or known.partition_of or entry.inherits or known.layout.inherits:
             return UnannouncedNames(parents=parents)
-        written = then & shape(column.name for column in entry.columns if column.writer not in writers)
-        return UnannouncedNames((), parents, self._inherited_within([written | shape(entry.generated)]))
+        ancestors = _within(self._plain, [written | shape(entry.generated)])
+        return UnannouncedNames((), parents, _others(ancestors, [known.name, entry.name]))
 
     def of_dropped(self, known: Table, streamed: Layout) -> UnannouncedNames:
-        """Return the parents that a table may have joined before it was dropped, which leaves no trace.
+        """Return the parents that a table may have joined before it was dropped.
 
         A partition is taken to have stayed one, since dropping those is routine.
         """
         if known.partition_of:
             return UnannouncedNames()
         shapes = [_columns(known), shape([*streamed.column_names, *known.layout.generated])]
-        return UnannouncedNames((), self._partitioned_like(shapes), self._inherited_within(shapes))
+        return UnannouncedNames((), _like(self._partitioned, shapes), _within(self._bereft, shapes))
 
-    def _partitioned_like(self, shapes: list[Shape]) -> tuple[Name, ...]:
-        return _others((name for columns in shapes for name in self._partitioned.get(columns, ())), ())
 
-    def _inherited_within(self, shapes: list[Shape]) -> tuple[Name, ...]:
-        found = (names for theirs, names in self._inherited.items() if any(map(theirs.issubset, shapes)))
-        return _others((name for names in found for name in names), ())
+def rewritten_columns(known: Table, entry: CatalogTable) -> Shape:
+    """Return the columns that a table had at its last reading, and whose catalog rows were written since."""
+    old = {"", *known.fingerprint.column_writers}
+    return _columns(known) & shape(column.name for column in entry.columns if column.writer not in old)
+
+
+def _like(tables: Mapping[Shape, set[Name]], shapes: list[Shape]) -> tuple[Name, ...]:
+    return _others((name for columns in shapes for name in tables.get(columns, ())), ())
+
+
+def _within(tables: Mapping[Shape, set[Name]], shapes: list[Shape]) -> tuple[Name, ...]:
+    return _like(tables, [columns for columns in tables if any(map(columns.issubset, shapes))])
 
 
 def _columns(known: Table) -> Shape:

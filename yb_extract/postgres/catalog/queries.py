@@ -155,7 +155,7 @@ def details(
                        CASE WHEN a.atttypid >= {FIRST_USER_OID} THEN {PLAIN_TYPE} ELSE '' END,
                        NULL, CASE WHEN {generated} = '' THEN '{{}}' ELSE ARRAY(
                            SELECT (regexp_matches(d.adbin::text, ':varattno ([0-9]+)', 'g'))[1]::int) END,
-                       {dialect.row_version("a")}
+                       CASE WHEN a.attacl IS NULL THEN {dialect.row_version("a")} ELSE '' END
                    ) ORDER BY a.attnum) FILTER (WHERE NOT a.attisdropped) AS alive
             FROM wanted JOIN pg_attribute a ON a.attrelid = wanted.id AND a.attnum > 0
             LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum

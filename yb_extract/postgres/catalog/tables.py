@@ -42,7 +42,7 @@ class CatalogColumn(Struct, frozen=True, array_like=True):
     inputs: tuple[int, ...] = ()
     """The numbers of the columns that a generated one is computed from."""
     writer: str = ""
-    """On PostgreSQL, the transaction that last wrote its catalog row."""
+    """On PostgreSQL, the transaction that last wrote its catalog row, unless that may be a GRANT."""
     in_root: tuple[int, int] | None = None
 
 
@@ -192,8 +192,10 @@ class CatalogListing:
         return {table.name: relation_id for relation_id, table in self.tables.items()}
 
     @cached_property
-    def possible_parent_ids(self) -> set[int]:
-        return {id for id, table in self.tables.items() if table.may_have_children}
+    def former_parent_ids(self) -> set[int]:
+        """The tables whose last child or partition has gone lately."""
+        present = {id for table in self.tables.values() for id in table.parent_ids}
+        return {id for id, table in self.tables.items() if table.may_have_children} - present
 
     @cached_property
     def _under_roots(self) -> dict[int, set[int]]:
