@@ -37,7 +37,6 @@ from yb_extract.extract.stream.receiver import Receiver
 from yb_extract.extract.stream.stream_checks import StreamChecks
 from yb_extract.extract.table_states import TableStates
 from yb_extract.model.layout import display_name
-from yb_extract.model.names import PatternSet
 from yb_extract.postgres.dialects import gflags
 from yb_extract.postgres.dialects.gflags import ClusterFlags
 from yb_extract.postgres.replication.heartbeat_table import Token
@@ -85,7 +84,7 @@ class Session:
         self.publisher = Publisher(recorder, eligibility, server)
         self._trail = group.trail
         self._withheld = withheld = read_withheld(group.trail)
-        eligibility.tracker.withheld_by_readers = PatternSet(withheld)
+        eligibility.tracker.guard_for_readers(withheld, states.tables.values())
         self._relations = relations = RelationCache(states, eligibility, self.publisher.why_unpublished)
         catalog = eligibility.open_catalog()
         self.poller = poller = CatalogPoller(

@@ -5,7 +5,7 @@ import pytest
 from tests.support.replicat import LOADED
 
 TABLES = (
-    "CREATE TABLE k (id int PRIMARY KEY)",
+    "CREATE TABLE totals (karma int PRIMARY KEY)",
     "CREATE TABLE contact (id int PRIMARY KEY, email text)",
     "CREATE TABLE lead (PRIMARY KEY (id)) INHERITS (contact)",
     "CREATE TABLE tree (id int PRIMARY KEY, email text, day int) PARTITION BY RANGE (id)",
@@ -31,6 +31,7 @@ def emails(replicat, table):
     ("table", "ddl", "lines"),
     [
         ("users", "GRANT SELECT (id, email) ON users TO PUBLIC", ""),
+        ("users", "ALTER TABLE users ALTER karma SET DEFAULT 1", "TABLEEXCLUDE public.totals;"),
         ("users", "DROP TABLE users", ""),
         ("twin", "DROP TABLE twin", "TABLE public.twin;"),
     ],

@@ -138,6 +138,18 @@ def test_a_table_that_has_left_an_excluded_parent_again_is_a_stop(pg_replicat, m
     assert "secret" not in everything(replicat)
 
 
+def test_a_former_parent_counts_with_the_columns_that_it_had(pg_replicat):
+    parent, _, inherit = INHERIT.rpartition(";")
+    pg_replicat.source.sql(*TABLES, parent)
+    pg_replicat.extract.register(LOADED)
+    pg_replicat.configure(maps=EXCLUDING + REST).sync()
+    pg_replicat.source.sql(
+        inherit, SECRET, "ALTER TABLE app.t NO INHERIT vault.p; ALTER TABLE vault.p ADD n int"
+    )
+    assert "app.t would escape" in pg_replicat.sync(expect=3).output
+    assert "secret" not in everything(pg_replicat)
+
+
 def test_a_new_replicat_stops_before_the_rows_of_a_table_that_begins_to_inherit(pg_replicat):
     pg_replicat.source.sql(*TABLES)
     pg_replicat.extract.register(LOADED).catch_up()

@@ -14,7 +14,7 @@ from yb_extract.extract.schema.exclusions import Exclusions
 from yb_extract.extract.schema.projection import Obstacle
 from yb_extract.extract.schema.unannounced_moves import LookalikeParents, names_by_oid
 from yb_extract.model.layout import Layout, display_name
-from yb_extract.model.names import Name, PatternSet
+from yb_extract.model.names import Name, PatternSet, TablePattern
 from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Choices, Table, TableTracking, TrackedTable, TrailState
@@ -49,7 +49,6 @@ class TableTracker:
         self._may_have_forgotten = state.may_have_forgotten
         self._parents = LookalikeParents()
         self.withheld_by_readers = PatternSet(())
-        """The patterns under which a Replicat keeps something back. Set them before the catalog is opened."""
         self._copies = CopyFinder(exclusions, choices.following.dropped)
         for table in map(_from_trail, captured):
             if not exclusions.excluded_among(table.was):
@@ -85,6 +84,17 @@ class TableTracker:
             if self._selection.names(known.lineage)
             else names | self._parents.of_dropped(known, streamed)
         )
+
+    def guard_for_readers(self, patterns: Iterable[TablePattern], captured: Iterable[Table]) -> None:
+        """Take the patterns under which a Replicat keeps something back. Call it before the first listing."""
+        self.withheld_by_readers = PatternSet(patterns)
+        self._note_readers_parents(map(_from_trail, captured), CatalogListing())
+
+    def _note_readers_parents(
+        self, tables: Iterable[TrackedTable | ListedTable], listing: CatalogListing
+    ) -> None:
+        for table in tables if self.withheld_by_readers.patterns else ():
+            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name), listing)
 
     @property
     def is_guarding(self) -> bool:
@@ -199,8 +209,7 @@ class TableTracker:
             self._settle(listing, is_same_database=is_same_database)
         unseen = listing.tables.keys() - (self._listing.tables if self._listing else ())
         self._listing, self._database = listing, listing.database
-        for table in listing.tables.values() if self.withheld_by_readers.patterns else ():
-            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name), listing)
+        self._note_readers_parents(listing.tables.values(), listing)
         if not (self._exclusions.is_used or self._chosen or self._tables or self._schemas):
             return
         remembered = self._tables if is_same_database else {}

@@ -68,7 +68,9 @@ class LookalikeParents:
         if table.is_partitioned:
             self._partitioned[columns].update(names)
         elif has_data(columns) and not listing.lineage(table.relation_id)[1:]:
-            self._plain[columns].update(names)
+            listed = listing.tables.get(table.relation_id)
+            if len(columns) > 1 or (listed and listed.may_have_children):  # any ALTER writes one column's row
+                self._plain[columns].update(names)
             if table.relation_id in listing.former_parent_ids:
                 self._bereft[columns].update(names)
 
@@ -84,7 +86,8 @@ class LookalikeParents:
         is_all_written = writers.isdisjoint(entry.fingerprint.column_writers)
         parents = _like(self._partitioned, [_columns(known), now]) if is_all_written else ()
         written = rewritten_columns(known, entry)
-        if not written or known.partition_of or entry.inherits or known.layout.inherits:
+        has_other_parents = entry.fingerprint.inherited_ids != known.fingerprint.inherited_ids
+        if not written or known.partition_of or has_other_parents:
             return UnannouncedNames(parents=parents)
         ancestors = _within(self._plain, [written | shape(entry.generated)])
         return UnannouncedNames((), parents, _others(ancestors, [known.name, entry.name]))
