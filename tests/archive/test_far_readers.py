@@ -262,3 +262,15 @@ def test_a_store_that_ignores_conditions_and_mistakes_in_the_file_are_refused(fa
     for _ in range(2):
         with pytest.raises(YbxError, match="ignores conditional writes"):
             uploader.publish((1, 0))
+
+
+def test_the_extract_tells_a_far_replicat_of_a_move_into_its_exclusion(far):
+    source, extract = far.source, far.extract
+    source.sql("CREATE SCHEMA app CREATE TABLE o (id int PRIMARY KEY, card text)")
+    extract.register(f"ARCHIVETRAIL {far.url}\nTABLE *.*;").start()
+    far.configure(maps="MAPEXCLUDE vault.*;\nMAP *.*, TARGET *.*;").catch_up()
+    extract.stop()
+    source.sql("INSERT INTO app.o VALUES (1, 'earlier')", "ALTER SCHEMA app RENAME TO vault")
+    source.sql("INSERT INTO vault.o VALUES (2, 'secret')")
+    assert "may be those of vault.o already" in far.sync().output
+    assert far.target.sql("TABLE app.o") == []
