@@ -1,6 +1,7 @@
 """After a new mask or exclusion, no key's last message has the values that it hides."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -132,3 +133,67 @@ def test_a_position_without_exposures_takes_the_masks_from_the_trail(postgres, p
     postgres.sql("DELETE FROM t WHERE id = 'b'")
     hide(pg_extract, replicat, KEEPING.format(", MASK (card = 'x', n = NULL)"))
     assert table_by_key(replicat.read("t")) == [{"id": id, "card": "x", "n": None} for id in "ab"]
+
+
+@pytest.mark.parametrize("hiding", [MASKED, ", MASK (id = HASH)"], ids=["value", "key"])
+def test_a_mask_that_comes_with_a_new_trail(postgres, pg_extract, replicat, mask_key, hiding):
+    postgres.sql(TABLE, "INSERT INTO t SELECT g, 'x' FROM generate_series(1, 500) g")
+    pg_extract.register(KEEPING.format("")).catch_up()
+    row = "'b', 'secret'" if hiding == MASKED else "'secret', 'x'"
+    postgres.sql(f"INSERT INTO t VALUES ({row})", "DELETE FROM t")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    for group in replicat, pg_extract:
+        group.run("unregister", "--yes")
+    for folder in "dirdat", "dirchk":
+        shutil.rmtree(pg_extract.home / folder, ignore_errors=True)
+    postgres.sql("INSERT INTO t VALUES ('a', 'x')")
+    pg_extract.register(parameters := f"{KEYED}\n" + KEEPING.format(hiding))
+    hide(pg_extract, replicat, parameters)
+    assert "secret" not in str(last_messages(replicat))
+    assert [value["after"]["card"] for value in last_messages(replicat).values()] == ["x"]
+
+
+def merged_cards(replicat):
+    """Each key's `card`, for a consumer that keeps the values that a message lacks."""
+    rows, deleted = {}, {}
+    for key, value, _, headers in replicat.read("t"):
+        if value and value.get("after"):
+            unsent = value.get("source", {}).get("unsent") or ()
+            earlier = deleted if "__debezium.oldkey" in headers else rows.get(key["id"], {})
+            rows[key["id"]] = earlier | {n: v for n, v in value["after"].items() if n not in unsent}
+        elif value:
+            deleted = rows.pop(key["id"])
+    return {id: row["card"] and row["card"][-2:] for id, row in rows.items()}
+
+
+@pytest.mark.parametrize("form", ["GOLDENGATE", "DEBEZIUM"])
+def test_a_value_that_the_last_update_left_out(postgres, pg_extract, replicat, form):
+    postgres.sql(TABLE, "ALTER TABLE t ALTER card SET STORAGE EXTERNAL")
+    postgres.sql("INSERT INTO t SELECT g, repeat('secret', 2000) FROM generate_series(1, 5) g")
+    pg_extract.register(KEEPING.format("")).catch_up()
+    postgres.sql("UPDATE t SET n = 1", "DELETE FROM t WHERE id = '1'")
+    pg_extract.catch_up()
+    replicat.configure(f"FORMAT {form}\nPARTIALROWS").catch_up()
+    postgres.sql(
+        "UPDATE t SET n = 2, id = replace(id, '3', 'moved')", "DELETE FROM t WHERE id IN ('2', 'moved')"
+    )
+    pg_extract.configure(KEEPING.format(", MASK (card = LAST 1)")).catch_up()
+    postgres.sql("UPDATE t SET n = 3, id = replace(id, '5', 'live')")
+    pg_extract.catch_up()
+    replicat.catch_up()
+    assert merged_cards(replicat) == {"1": None, "2": None, "moved": None, "4": "*t", "live": "*t"}
+    assert report(replicat)["ok"]
+
+
+@pytest.mark.parametrize("lists", [", COLS (id, card)", ", MASK (extra = NULL)"], ids=["left out", "masked"])
+def test_a_column_that_is_hidden_from_its_start_withdraws_nothing(postgres, pg_extract, replicat, lists):
+    postgres.sql(TABLE, ROWS)
+    pg_extract.register(KEEPING.format("")).catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'b'", "ALTER TABLE t DROP n", "UPDATE t SET card = 'c'")
+    hide(pg_extract, replicat, KEEPING.format(""))
+    postgres.sql("ALTER TABLE t ADD extra int", "UPDATE t SET card = 'd'")
+    hide(pg_extract, replicat, KEEPING.format(lists))
+    pg_extract.run("reload", "public.t")
+    hide(pg_extract, replicat, KEEPING.format(lists))
+    assert {"id": "b", "card": "secret", "n": "1e-07"} in table_by_key(replicat.read("t"))

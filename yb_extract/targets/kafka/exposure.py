@@ -10,17 +10,32 @@ from msgspec import Struct, field
 
 from yb_extract.model.mask import exposure
 from yb_extract.model.names import Name
-from yb_extract.trail import Position, TableEvent
+from yb_extract.trail import Layout, Position, TableEvent
 
 _EXCLUDED = -1
 """An `exposure` below any mask's."""
+
+
+class TopicEnd(Struct, frozen=True):
+    """Where a topic's partitions ended at some moment."""
+
+    topic_id: str = field(name="topic_id")
+    offsets: tuple[int, ...] = field(name="offsets")
+
+    def is_after(self, partition: int, offset: int) -> bool:
+        """Tell whether a message was in the topic by then."""
+        return partition < len(self.offsets) and offset < self.offsets[partition]
 
 
 class Hiding(Struct, frozen=True):
     """A new mask or exclusion. A message from before it may keep only the values under the `shown` names."""
 
     since: Position = field(name="since")
+    """The position that the replacing messages get. It orders nothing, as a topic can outlast its trail."""
     shown: frozenset[str] = field(name="shown")
+    exposed: frozenset[str] = field(name="exposed")
+    """The names that are known to have had the hidden values."""
+    end: TopicEnd = field(name="end")
 
 
 class TopicExposure(Struct, omit_defaults=True):
@@ -35,6 +50,11 @@ class TopicExposure(Struct, omit_defaults=True):
     """For a name in the messages, the source columns whose values it has had, by their present names."""
     has_copies: bool = field(name="has_copies", default=True)
     """Whether any name may also have had the values of the source column of that name."""
+    names: set[str] | None = field(name="names", default=None)
+    """All the names that the messages have had, or None if unknown.
+
+    Every commit stores them, so they are tracked only for a table that keeps rows.
+    """
     hidings: list[Hiding] = field(name="hidings", default_factory=list)
     """Those that a key's last message may not yet obey."""
     key_start: str = field(name="key_start", default="")
@@ -50,9 +70,9 @@ class TopicExposure(Struct, omit_defaults=True):
     @property
     def is_plain(self) -> bool:
         """Whether there is nothing to remember."""
-        return not (self.limits or self.inputs or self.hidings)
+        return not (self.limits or self.inputs or self.names or self.hidings)
 
-    def follow(self, event: TableEvent, has_messages: Callable[[], bool]) -> set[str]:
+    def follow(self, event: TableEvent, find_end: Callable[[], TopicEnd]) -> set[str]:
         """Take a table event, and return the source columns that it hides more of."""
         source, derivation = event.made_from or event, event.layout.derivation
         self.table = event.layout.qualified_name
@@ -70,15 +90,22 @@ class TopicExposure(Struct, omit_defaults=True):
         hidden = {name for name, limit in self.limits.items() if limit < earlier.get(name, exposure(None))}
         exposed = {name for name, sources in self.inputs.items() if not hidden.isdisjoint(sources)}
         exposed |= hidden if self.has_copies else set()
-        if exposed and has_messages():
+        may_be_shown = exposed if self.names is None else exposed & self.names
+        if may_be_shown and any((end := find_end()).offsets):
             shown = {*self.inputs, *event.layout.column_names} - exposed
-            self.hidings.append(Hiding(event.position, frozenset(shown)))
+            self.hidings.append(Hiding(event.position, frozenset(shown), frozenset(exposed), end))
             self.key_start = ""
+        self.note_names(event.layout)
         self.has_copies |= not derivation
         if derivation:
             for name in event.layout.column_names:
                 self.inputs.setdefault(name, set()).update(derivation.inputs_of(name))
         return hidden
+
+    def note_names(self, layout: Layout) -> None:
+        """Note that messages may be sent under a layout."""
+        if self.names is not None:
+            self.names.update(layout.column_names)
 
     def _rename(self, renamed: dict[str, str]) -> None:
         for name in renamed if self.has_copies else ():

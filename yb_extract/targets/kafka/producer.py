@@ -102,6 +102,11 @@ class TransactionalProducer:
             for place in range(len(values) - length_hint(left) - 1, len(values)):
                 self.send(topic, Message(keys[place], values[place]), partition)
 
+    def flush(self) -> None:
+        """Wait until the brokers have all that was sent, so that the topics' ends lie after it."""
+        with self._explaining("send the transaction"):
+            self._drain(0)
+
     def commit(self) -> None:
         """Commit the transaction, with no retry.
 

@@ -62,7 +62,7 @@ class KafkaSession:
         self.router = Router(replicat, self._owners, self._topics, self._producer, self._form, self.states)
         self.cleanup = Cleanup(client, self._topics, self._producer, self.states)
         self.withdrawal = Withdrawal(client, self.router)
-        self._rows = RowSender(self.router, self._publish_staleness)
+        self._rows = RowSender(self.router, self._begin_layout)
         self._has_whole_rows = not config.settings.partial_rows
         self._unique_keycols: dict[str, bool] = {}
         self._checked_at = time.monotonic()
@@ -233,6 +233,10 @@ class KafkaSession:
         if gets_tombstones and (topic in self.cleanup.to_compact or self.router.has_messages(destination)):
             self.cleanup.cleared[name] = ClearedTopic(name, topic, form.key_start.decode())
         self.router.clear(destination, event)
+
+    def _begin_layout(self, destination: TopicRoute, layout: Layout, at: Position) -> None:
+        self.withdrawal.note_names(destination, layout)
+        self._publish_staleness(destination, layout, at)
 
     def _publish_staleness(self, destination: TopicRoute, layout: Layout, at: Position) -> None:
         """Publish a gap to the schema topic if the table is stale although the trail has no gap."""

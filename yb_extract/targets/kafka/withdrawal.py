@@ -14,15 +14,16 @@ import confluent_kafka
 
 from yb_extract.formats.messages import Message
 from yb_extract.model.derived import UNDERIVED
-from yb_extract.targets.kafka.blanking import blanked
+from yb_extract.targets.kafka.blanking import ReadMessage
 from yb_extract.targets.kafka.cleanup import send_in_batches
 from yb_extract.targets.kafka.client import KafkaClient
-from yb_extract.targets.kafka.exposure import TopicExposure, limits_of
+from yb_extract.targets.kafka.exposure import TopicEnd, TopicExposure, limits_of
 from yb_extract.targets.kafka.last_messages import LastMessages, scratch_file
 from yb_extract.targets.kafka.position import SavedPosition
 from yb_extract.targets.kafka.reader import read_offsets
+from yb_extract.targets.kafka.renewed_rows import RenewedRows
 from yb_extract.targets.kafka.router import Router, TopicRoute
-from yb_extract.trail import Position, TableEvent
+from yb_extract.trail import Layout, Position, TableEvent
 from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Withdrawal:
     client: KafkaClient
     router: Router
     exposures: dict[str, TopicExposure] = field(default_factory=dict)
-    """By topic. A plain copy of a table with no masks, exclusions or renamed columns has none."""
+    """By topic. A plain copy of a table with no masks, exclusions, renamed columns or kept rows has none."""
 
     def resume(self, saved: SavedPosition, position: Position) -> None:
         """Take what was saved of the topics that are still there. Call it after `Router.resume`."""
@@ -62,9 +63,12 @@ class Withdrawal:
         router, layout, topic = self.router, event.layout, destination.topic
         has_messages = cache(partial(router.has_messages, destination))
         exposure = self.exposures.get(topic) or TopicExposure(
-            layout.qualified_name, has_copies=not layout.derivation or has_messages()
+            layout.qualified_name,
+            has_copies=not layout.derivation or has_messages(),
+            names=set() if layout.keeps_rows and not has_messages() else None,
         )
-        hidden, derivation = exposure.follow(event, has_messages), layout.derivation or UNDERIVED
+        hidden = exposure.follow(event, partial(self._end_of, topic))
+        derivation = layout.derivation or UNDERIVED
         key = destination.key_columns or layout.key
         if any(not hidden.isdisjoint(derivation.inputs_of(column)) for column in key) and has_messages():
             router.keyings[topic] = 0  # the load gives the rows other keys, and so must clear the topic
@@ -75,6 +79,18 @@ class Withdrawal:
             self.exposures.pop(topic, None)
         else:
             self.exposures[topic] = exposure
+
+    def note_names(self, destination: TopicRoute, layout: Layout) -> None:
+        """Take the layout of the next rows, whose event may have come while the table was not mapped."""
+        if exposure := self.exposures.get(destination.topic):
+            exposure.note_names(layout)
+
+    def _end_of(self, topic: str) -> TopicEnd:
+        """Return the offsets that follow all messages so far, including those of the open transaction."""
+        self.router.producer.flush()
+        facts = self.router.topics.facts(topic)
+        extents = self.router.topics.extents(topic, facts.partitions)
+        return TopicEnd(facts.id, tuple(extent.stop for extent in extents))
 
     def run(self) -> bool:
         """Between transactions, see to each topic whose load is over. Return whether there was one."""
@@ -94,23 +110,35 @@ class Withdrawal:
     def _withdraw(self, topic: str, exposure: TopicExposure) -> int:
         """Replace the last messages that have hidden values. Return how many could not be."""
         topics, key_start, keys_left = self.router.topics, exposure.key_start.encode(), 0
-        extents = topics.extents(topic, topics.partition_count(topic))
+        facts = topics.facts(topic)
+        if not (hidings := [each for each in exposure.hidings if each.end.topic_id == facts.id]):
+            return 0  # the topic was deleted since, and its offsets have begun again
+        extents = topics.extents(topic, facts.partitions)
         read = partial(read_offsets, self.client, topic, extents, f"find the hidden values in topic {topic}")
 
         def replacements(messages: Iterable[confluent_kafka.Message]) -> Iterator[tuple[Message, int]]:
             nonlocal keys_left
             for message in filter(last.is_last_row, messages):
-                key, partition = message.key() or b"", message.partition() or 0
-                is_kept = not last.is_truncated(message)
-                if not (value := blanked(key, message.value() or b"", exposure.hidings, keeps_key=is_kept)):
+                if not (row := ReadMessage.of(message)):
                     continue
-                if is_kept or (key.startswith(key_start) and not last.lives_on(key)):
-                    yield Message(key, value if is_kept else None), partition
+                key, partition, hidden = row.key, message.partition() or 0, row.hidden(hidings)
+                if (inherited := row.inherited(hidings)) and (
+                    row.is_before(hidings[-1]) or key not in renewed
+                ):
+                    hidden |= inherited
+                is_kept = not last.is_truncated(message)
+                if not (hidden := row.outside_key(hidden) if is_kept else hidden):
+                    continue
+                if is_kept:
+                    yield Message(key, row.blanked(hidden, hidings[-1])), partition
+                elif key.startswith(key_start) and not last.lives_on(key):
+                    yield Message(key, None), partition
                 else:
                     keys_left += 1
 
         with scratch_file(topic) as scratch:
-            last = LastMessages(scratch, read())
+            renewed = RenewedRows(scratch, hidings)
+            last = LastMessages(scratch, renewed.noting(read()))
             count = send_in_batches(self.router.producer, topic, replacements(read()))
         log.info("withdrew the values that are now hidden from %d keys of topic %s", count, topic)
         return keys_left
