@@ -277,3 +277,91 @@ def test_a_role_s_setting_that_the_target_s_database_has_is_no_difference(pg_rep
     source.sql(f"ALTER ROLE {role} IN DATABASE template1 SET bytea_output = escape")
     replicat.extract.register(LOADED)
     assert cut_over(replicat)["may_start"]
+
+
+def set_for_all(server, *settings):
+    database = server.value("SELECT current_database()")
+    server.sql(*(f"ALTER DATABASE {database} SET {setting}" for setting in settings))
+
+
+def run_as(replicat, role, rights="SUPERUSER"):
+    """Let the Replicat log in as the role."""
+    target = replicat.target
+    database = target.value("SELECT current_database()")
+    target.sql(f"ALTER ROLE {role} {rights}", f"GRANT ALL ON DATABASE {database} TO {role}")
+    target.sql(f"GRANT ALL ON SCHEMA public TO {role}")
+    replicat.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    replicat.extract.register(LOADED)
+    login = role.strip('"').replace(" ", "%20")
+    replicat.configure(url=target.url.replace("postgres@", f"{login}@")).sync()
+
+
+@pytest.fixture
+def our_role(pg_replicat, role):
+    yield role
+    pg_replicat.target.sql(f"DROP OWNED BY {role} CASCADE")
+
+
+@pytest.mark.parametrize(
+    ("rights", "theirs"), [("SUPERUSER", "hex in the target's"), ("NOSUPERUSER", "hidden in the target's")]
+)
+def test_our_role_s_setting_does_not_pass_for_the_database_s(pg_replicat, our_role, rights, theirs):
+    replicat = pg_replicat
+    set_for_all(replicat.source, "bytea_output = escape")
+    set_for(our_role, replicat.target, "bytea_output = escape", "search_path = public")
+    run_as(replicat, our_role, rights)
+    [refusal] = cut_over(replicat, expect=3)["errors"]
+    assert f"bytea_output is escape in the source's database, and {theirs}" in refusal["message"]
+    replicat.target.sql(refusal["fix"].partition(";")[0])
+    assert cut_over(replicat)["may_start"]
+
+
+def test_nor_does_our_client_s(pg_replicat):
+    replicat = pg_replicat
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    set_for_all(replicat.source, "bytea_output = escape")
+    replicat.extract.register(LOADED)
+    url = replicat.target.url
+    replicat.configure(url=f"{url}{'&' if '?' in url else '?'}options=-cbytea_output%3Descape")
+    assert "bytea_output is escape in the source's database, and hex" in said(cut_over(replicat, expect=3))
+
+
+@pytest.mark.parametrize("whose", ["role", "database"])
+def test_a_target_that_would_refuse_writes_or_skip_triggers(pg_replicat, role, whose):
+    replicat, source, target = pg_replicat, pg_replicat.source, pg_replicat.target
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    replicat.extract.register(LOADED)
+    settings = (
+        "session_replication_role = replica",
+        "default_transaction_read_only = true",
+        "app.own = secret",
+    )
+    set_for("CURRENT_USER", target, "default_transaction_read_only = off")
+    set_for(role, target, *settings) if whose == "role" else set_for_all(target, *settings)
+    set_for_all(source, "app.tenant = secret", "default_transaction_read_only = on")
+    refusals = cut_over(replicat, expect=3)["errors"]
+    start = f"for role {role}, " * (whose == "role")
+    assert [refusal["message"].partition(" in the target")[0] for refusal in refusals] == [
+        f"{start}default_transaction_read_only is true",
+        f"{start}session_replication_role is replica",
+    ]
+    fixes = [refusal["fix"].split("; or add ") for refusal in refusals]
+    target.sql(fixes[0][0])
+    report = cut_over(replicat, *shlex.split(fixes[1][1]))
+    notes = "\n".join(report["notes"])
+    assert "The database has settings that it lacks on the target: app.tenant" in notes
+    assert f"{role if whose == 'role' else 'database'} has settings only on the target: app.own" in notes
+    assert "secret" not in str(report)
+
+
+def test_our_own_role_and_a_role_that_only_ever_reads_refuse_nothing(pg_replicat, role):
+    replicat = pg_replicat
+    replicat.on_both("CREATE TABLE t (id int PRIMARY KEY)")
+    replicat.extract.register(LOADED)
+    set_for("CURRENT_USER", replicat.target, "session_replication_role = replica")
+    for server in replicat.source, replicat.target:
+        set_for(role, server, "default_transaction_read_only = on")
+    report = cut_over(replicat)
+    assert report["may_start"]
+    assert "only on the target: session_replication_role" in str(report["notes"])
+    assert f"role {role} is read-only on both servers" in str(report["notes"])
