@@ -135,3 +135,40 @@ def test_nor_does_an_edit_inside_a_multirange(pg_replicat):
     change_type(replicat, "public.pair", DROP, dropped=(2,), dies=True)
     replicat.target.sql("UPDATE theirs SET v = spans(span('(7)', '(9)'))")
     assert_a_truncate_empties_only(replicat, ["ours"], tables)
+
+
+@pytest.mark.parametrize("lines", ["", "DDL INCLUDE ALL"])
+def test_an_attribute_is_not_dropped_from_the_dbas_materialized_view(pg_replicat, lines):
+    replicat = pg_replicat
+    start(replicat, "t", lines=lines)
+    replicat.target.sql("CREATE MATERIALIZED VIEW m AS TABLE t")
+    replicat.source.sql(DROP)
+    assert "public.m has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert pairs(replicat.target, "m") == ["(1,2)"]
+    replicat.target.sql("REFRESH MATERIALIZED VIEW m WITH NO DATA")
+    replicat.sync()
+    assert pairs(replicat.target) == ["(1)"]
+
+
+@pytest.mark.parametrize("lines", ["", "DDL INCLUDE ALL"])
+def test_the_sources_materialized_view_loses_an_attribute_as_it_does_there(pg_replicat, lines):
+    replicat, view = pg_replicat, "CREATE MATERIALIZED VIEW m AS TABLE t"
+    start(replicat, "t", lines=lines)
+    replicat.source.sql(view)
+    replicat.sync()
+    replicat.target.sql("REFRESH MATERIALIZED VIEW m" if lines else view)
+    replicat.source.sql(DROP)
+    replicat.sync()
+    assert pairs(replicat.target, "m") == ["(1)"]
+
+
+@pytest.mark.parametrize(("whose", "row"), [("source", "(1)"), ("target", '(1,"(1,2)")')])
+def test_a_dropped_column_stays_only_for_the_dbas_materialized_view_of_whole_rows(pg_replicat, whose, row):
+    replicat = pg_replicat
+    start(replicat, "t", lines="DDL INCLUDE ALL\nALLOW DROPCOLUMN")
+    getattr(replicat, whose).sql("CREATE MATERIALIZED VIEW m AS SELECT id, t AS p FROM t")
+    replicat.sync()
+    replicat.target.sql("REFRESH MATERIALIZED VIEW m")
+    replicat.source.sql("ALTER TABLE t DROP p", "INSERT INTO t VALUES (2)")
+    replicat.sync(expect=0 if whose == "source" else 3)
+    assert pairs(replicat.target, "m") == [row]

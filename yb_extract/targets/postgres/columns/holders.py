@@ -5,10 +5,12 @@ from typing import Literal
 from msgspec import Struct
 
 from yb_extract.model.names import Name
+from yb_extract.model.structure import Kind
 from yb_extract.postgres.catalog.queries import FIRST_USER_OID
 from yb_extract.postgres.catalog.type_parts import with_type_parts
-from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
+from yb_extract.targets.postgres.columns.source_objects import SourceObjects
+from yb_extract.targets.postgres.transaction import TargetTransaction
 
 
 class Holder(Struct, frozen=True):
@@ -21,24 +23,38 @@ class Holder(Struct, frozen=True):
     place: Literal["whole", "nested", "typed"]
     """Whether the type is its whole value or nested in that, or the column is a typed table's attribute."""
     description: str
+    is_in_view: bool
 
 
-async def find_holders(connection: Connection, type_oid: str) -> list[Holder]:
-    """Return the holders in all tables that store rows, except ours. `type_oid` is SQL for the type's OID."""
+async def find_holders(transaction: TargetTransaction, type_oid: str) -> list[Holder]:
+    """Return the holders in all relations that store rows. `type_oid` is SQL for the type's OID.
+
+    Our own tables are left out. So are the source's materialized views, which lose the same values there.
+    """
     used = f"SELECT DISTINCT atttypid, atttypid, -1 FROM pg_attribute WHERE atttypid >= {FIRST_USER_OID}"
-    return await connection.fetch(
+    holders = await transaction.connection.fetch(
         f"""{with_type_parts(used)}
             SELECT json_build_array(nspname, relname) AS "table", c.oid::bigint AS table_oid,
                    attname AS "column", attnum,
                    CASE {type_oid} WHEN reloftype THEN 'typed' WHEN atttypid THEN 'whole' ELSE 'nested' END
                        AS place,
-                   pg_describe_object('pg_class'::regclass, c.oid, attnum) AS description
+                   pg_describe_object('pg_class'::regclass, c.oid, attnum) AS description,
+                   relkind = 'm' AS is_in_view
             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-            WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{SCHEMA}'
+            WHERE (relkind = 'r' OR relkind = 'm' AND relispopulated)
+              AND relpersistence <> 't' AND nspname <> '{SCHEMA}'
               AND (reloftype = {type_oid} OR atttypid IN (
                   SELECT whole FROM parts WHERE type = {type_oid}
                       OR type IN (SELECT reltype FROM pg_class WHERE reloftype = {type_oid})))
             ORDER BY c.oid, attnum""",
         Holder,
     )
+    return [one for one in holders if not (one.is_in_view and _is_sources_view(transaction, one))]
+
+
+def _is_sources_view(transaction: TargetTransaction, holder: Holder) -> bool:
+    """Tell whether the source has a materialized view of that name, or had the one that this stands for."""
+    views = (one for one in SourceObjects(transaction).newest if one.kind is Kind.MATERIALIZED_VIEW)
+    is_named = any(view.qualified_name == holder.table for view in views)
+    return is_named or bool(transaction.linked_source(f"pg_class:{holder.table_oid}"))

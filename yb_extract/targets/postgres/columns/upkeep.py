@@ -162,7 +162,7 @@ class ColumnUpkeep:
     async def _holder_of_rows(self, table: TargetTable) -> str | None:
         """Describe a column that no copy has, and whose values are rows of this table at any depth."""
         row_type = f"(SELECT reltype FROM pg_class WHERE oid = {table.oid})"
-        holders = await find_holders(self._transaction.connection, row_type)
+        holders = await find_holders(self._transaction, row_type)
         copies = self._transaction.copies.values() if holders else ()
         copied = {(copy.table_oid, binding.attnum) for copy in copies for binding in copy.bindings}
         return next((one.description for one in holders if (one.table_oid, one.attnum) not in copied), None)

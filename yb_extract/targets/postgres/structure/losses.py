@@ -1,8 +1,9 @@
 """Asks the target whether a step would destroy values that no trail has brought.
 
 Such values are in the tables whose rows are not streamed: the DBA's, another Replicat's, an extension's, and
-those that a twin has only as empty tables. In a copy, they are in the columns and in the attributes of
-composite types that only the target has, and in the rows that somebody else has put there.
+those that a twin has only as empty tables. They are also in the DBA's materialized views. In a copy, they are
+in the columns and in the attributes of composite types that only the target has, and in the rows that
+somebody else has put there.
 """
 
 from yb_extract.errors import Retry
@@ -17,6 +18,7 @@ from yb_extract.targets.postgres.columns.holders import find_holders
 from yb_extract.targets.postgres.structure.copied_values import CopiedValues
 from yb_extract.targets.postgres.structure.members import dropped_attributes, own_attributes
 from yb_extract.targets.postgres.structure.steps import Step
+from yb_extract.targets.postgres.transaction import TargetTransaction
 
 _FOREIGN_ROWS = "has rows that the Replicat did not write"
 _UNKNOWN_ROWS = "may have rows that the Replicat did not write, which only ALLOW REPLACEROWS lets it change"
@@ -36,7 +38,7 @@ async def find_loss(connection: Connection, step: Step) -> str:
 
 
 async def find_attribute_loss(
-    connection: Connection, step: Step, source: SchemaObject | None, copied: CopiedValues
+    transaction: TargetTransaction, step: Step, source: SchemaObject | None, copied: CopiedValues
 ) -> str:
     """Return what would be destroyed with the attributes that a step drops from a composite type, or "".
 
@@ -44,10 +46,11 @@ async def find_attribute_loss(
     """
     if not ((found := step.replaces) and (dropped := dropped_attributes(found, step.subject))):
         return ""
+    connection = transaction.connection
     if user := await connection.value(_users_of_attributes(found, [*dropped.values()])):
         return f"the target's {user} uses the attribute"
     own = own_attributes(source or step.subject, found)
-    for holder in await find_holders(connection, f"{_oid(found)}::oid"):
+    for holder in await find_holders(transaction, f"{_oid(found)}::oid"):
         table, column, value = holder.table, holder.column, sql.name(holder.column)
         for attribute in dropped:
             if holder.place == "typed" and column != attribute:

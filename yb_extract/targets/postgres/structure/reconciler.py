@@ -178,7 +178,7 @@ class Reconciler:
         loss = await self._other_source(step, step.replaces)
         if not loss and step.replaces.kind is Kind.COMPOSITE:
             link, copied = self.links.get(step.key), await self._copied_values(wanted, facts)
-            loss = await find_attribute_loss(self._connection, step, link.source if link else None, copied)
+            loss = await find_attribute_loss(self._transaction, step, link.source if link else None, copied)
         elif not loss and step.replaces.kind in HOLDS_DATA:
             loss = await find_loss(self._connection, step)
         if not loss:
