@@ -102,3 +102,15 @@ def test_a_twins_parent_has_another_key_than_its_child(pg_replicat):
     )
     pg_replicat.sync()
     assert schema_dump(pg_replicat.target) == schema_dump(pg_replicat.source)
+
+
+def test_a_new_grandchild_leaves_a_change_of_type_to_the_load(pg_replicat):
+    start_with(pg_replicat, *FAMILY)
+    pg_replicat.source.sql(
+        "ALTER TABLE town ALTER a TYPE date USING '2020-01-02'",
+        f"{CHILD}; INSERT INTO port (id) VALUES (2)",
+        "CREATE TABLE dock (PRIMARY KEY (id)) INHERITS (port)",
+    )
+    pg_replicat.sync()
+    assert_same_trees(pg_replicat)
+    assert pg_replicat.target.sql(OWN_COLUMNS) == [("depth",)]

@@ -23,7 +23,7 @@ from yb_extract.targets.postgres.left_behind import LeftBehindCopies
 from yb_extract.targets.postgres.load import checksum_checks, merge, staging
 from yb_extract.targets.postgres.load.staged_rows import StagingDestination
 from yb_extract.targets.postgres.refused.exception_store import ExceptionStore
-from yb_extract.targets.postgres.schema import column_binding
+from yb_extract.targets.postgres.schema import column_binding, pending_columns
 from yb_extract.targets.postgres.schema.creation import TableCreation, UpcomingTable
 from yb_extract.targets.postgres.schema.differences import shared_target
 from yb_extract.targets.postgres.schema.evolution import RefusedOldRows, SchemaEvolution
@@ -265,11 +265,16 @@ class TargetTables:
         return table
 
     async def _claim_parent(self, parent: TableCopy, target: Name) -> None:
-        """Give a parent its table ahead of its child's. A new one is bound, as the child's DDL changes it."""
+        """Give a parent its table ahead of its child's. A new one is bound, as the child's DDL changes it.
+
+        One that shares its own parent's pending DDL is bound already, and leaves that DDL to the load.
+        """
         if not await self.creation.find(target):
             if parent.may_lack_rows and parent.is_written:
                 await self.require_filled(parent, target)
-            await self.evolution.follow(parent, await self.claim_table(parent, target), may_empty=False)
+            table = await self.claim_table(parent, target)
+            if not pending_columns.awaits_ddl(parent, table):
+                await self.evolution.follow(parent, table, may_empty=False)
         elif not parent.may_lack_rows:
             await self.claim_table(parent, target)
 
