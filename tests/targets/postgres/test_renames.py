@@ -175,3 +175,16 @@ def test_a_parent_that_has_lent_its_name_loses_a_dropped_check(pg_replicat, ddl,
             replicat.extract.catch_up()
     replicat.sync()
     replicat.assert_equal("t", "p3")
+
+
+def test_a_kept_table_with_a_long_name_does_not_take_the_new_name_of_its_key(pg_replicat):
+    replicat, name = pg_replicat, "t" * 58
+    fill(replicat, name, "heir")
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    before = oid(replicat.target, "heir")
+    replicat.source.sql(f"DROP TABLE {name}; ALTER TABLE heir RENAME TO {name}")
+    replicat.sync()
+    assert oid(replicat.target, name) == before
+    [[kept]] = replicat.target.sql(ASIDE)
+    assert replicat.target.sql(f"SELECT DISTINCT v FROM {kept}") == [(name,)]

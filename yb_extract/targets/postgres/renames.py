@@ -29,7 +29,7 @@ from yb_extract.trail.state import TableState
 log = logging.getLogger(__name__)
 
 _KEYS_AND_SEQUENCES = """
-    SELECT relname FROM pg_class WHERE oid IN (
+    SELECT relname, oid FROM pg_class WHERE oid IN (
         SELECT conindid FROM pg_constraint WHERE conrelid = {0:d} AND contype IN ('p', 'u', 'x') UNION ALL
         SELECT objid FROM pg_depend
         WHERE (classid, refclassid, refobjid) = ('pg_class'::regclass, 'pg_class'::regclass, {0:d})
@@ -193,7 +193,8 @@ class TableRenames:
                 "%s is kept as %s, since its name is needed", table.display_name, display_name(*aside)
             )
             rows = await self._transaction.connection.query(_KEYS_AND_SEQUENCES.format(table.oid))
-            parts = {part or "": aside_name(part or "", table.oid) for [part] in rows}
+            # Each takes its own OID, since long names are alike once they are cut short.
+            parts = {part or "": aside_name(part or "", int(oid or 0)) for part, oid in rows}
             statements = [_renaming((schema, old), new) for old, new in parts.items() if old != new]
         if copy and is_departed and not copy.keeps_target:
             self._keep_under_other_name(copy)
