@@ -265,3 +265,39 @@ def test_a_detach_that_gives_a_written_table_triggers_is_no_change_by_somebody_e
     replicat.extract.catch_up()
     assert "a target table has changed" not in replicat.catch_up(seconds=20).output
     replicat.assert_equal("r", "p")
+
+
+@pytest.mark.newer_target
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["DROP g", "ADD g int GENERATED ALWAYS AS (id * 3) STORED"],
+        ["DROP a", "ADD a int GENERATED ALWAYS AS (id * 3) STORED"],
+        ["RENAME g TO h", "ADD g int"],
+        ["RENAME g TO h", "RENAME a TO g"],
+        ["RENAME g TO x", "RENAME a TO g", "RENAME x TO a"],
+        ["ALTER g DROP EXPRESSION"],
+    ],
+    ids=", ".join,
+)
+def test_a_parent_with_no_partitions_follows_its_generated_columns(pg_replicat, changes):
+    replicat, source = pg_replicat, pg_replicat.source
+    start_with(
+        replicat,
+        "CREATE TABLE p (id int PRIMARY KEY, a int, g int GENERATED ALWAYS AS (id * 2) STORED)"
+        " PARTITION BY LIST (id)",
+        "CREATE TABLE t (id int PRIMARY KEY)",
+        lines=TWIN,
+    )
+    source.sql("; ".join(f"ALTER TABLE p {change}" for change in changes))
+    replicat.sync()
+    columns = """SELECT column_name, generation_expression FROM information_schema.columns
+                 WHERE table_name = 'p' ORDER BY 1"""
+    assert replicat.target.sql(columns) == source.sql(columns)
+
+
+def test_a_parent_follows_the_columns_that_changed_as_its_last_partitions_went(pg_replicat):
+    start_with(pg_replicat, *PAIR)
+    pg_replicat.source.sql("DROP TABLE p1; ALTER TABLE p ADD c text; ALTER TABLE p DETACH PARTITION p2")
+    pg_replicat.sync()
+    assert_same_trees(pg_replicat)

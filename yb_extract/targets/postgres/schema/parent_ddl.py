@@ -5,13 +5,12 @@ from collections.abc import Collection
 
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
-from yb_extract.model.structure import Kind, SchemaObject, Structure
+from yb_extract.model.structure import SchemaObject, Structure
 from yb_extract.model.structure_text import as_written, is_same_sql
-from yb_extract.postgres import sql
 from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.renames import TableRenames, is_waiting
-from yb_extract.targets.postgres.schema import attempts, table_definition
-from yb_extract.targets.postgres.schema.parents import Columns, ParentTable, ParentTables
+from yb_extract.targets.postgres.schema import attempts, parent_columns, table_definition
+from yb_extract.targets.postgres.schema.parents import ParentTable, ParentTables
 from yb_extract.targets.postgres.tables import TargetTables
 from yb_extract.targets.postgres.target_table import TargetTable
 from yb_extract.targets.postgres.transaction import TargetTransaction
@@ -145,7 +144,7 @@ class ParentDdl:
         if not refusal:
             record = self._record(source.qualified_name, self._transaction.tables[target])
             record.id, record.generation = source.id, structure.generation
-            record.columns = record.columns or _columns(structure, source)
+            record.columns = record.columns or parent_columns.of_source(structure, source)
             await self._parents.save()
 
     async def _create(self, structure: Structure, source: SchemaObject, target: Name) -> str:
@@ -197,55 +196,24 @@ class ParentDdl:
         }
         for record in self._parents.by_oid.values():
             source, table = structure.objects.get(record.id), tables.get(record.target)
-            if not (source and table) or table.is_partition or record.columns == _columns(structure, source):
+            if not (source and table) or table.is_partition or record.target in in_use:
                 continue
-            if record.target in in_use:
+            if record.columns == (wanted := parent_columns.of_source(structure, source)):
                 continue
             await transaction.read_tables([record.target])
             definition = table_definition.of_parent(
                 source, structure, transaction.dialect, keeps_sharding=False
             )
             await self._tables.creation.provide_needs(definition.needs)
-            wanted, may_drop = _columns(structure, source), "DROPCOLUMN" in self._allowed
-            table = tables[record.target]
+            may_drop, table = "DROPCOLUMN" in self._allowed, tables[record.target]
             any_row = f"SELECT FROM {table.sql_name} LIMIT 1"
             is_empty = (
                 table.is_partitioned and table.is_writable and not await transaction.connection.query(any_row)
             )
-            changes = _column_changes(
-                table, record, wanted, definition.columns, is_empty=is_empty, may_drop=may_drop
+            changes = parent_columns.changes(
+                table, record.columns, wanted, definition, is_empty=is_empty, may_drop=may_drop
             )
             refusal = await attempts.attempt(transaction, changes) if changes else ""
             self.note_refusal(record.source, refusal)
             record.columns = record.columns if refusal else wanted
             await self._tables.reread(attempts.with_descendants(transaction, record.target))
-
-
-def _columns(structure: Structure, table: SchemaObject) -> Columns:
-    return {c.columns[0]: (c.name, c.definition, c.needs) for c in structure.parts(table, Kind.COLUMN)}
-
-
-def _column_changes(
-    table: TargetTable,
-    record: ParentTable,
-    wanted: Columns,
-    definitions: dict[str, str],
-    *,
-    is_empty: bool,
-    may_drop: bool,
-) -> list[str]:
-    """Build the DDL for the source's changes since the record. Only a table with no rows loses anything."""
-    types = {column.name: column.type_name for column in table.columns}
-    names = {name for name, *_ in wanted.values()}
-    lost = {name for number, (name, *_) in record.columns.items() if number not in wanted} - names
-    changes = [f"DROP {sql.name(name)}" for name in sorted(lost & types.keys()) if is_empty and may_drop]
-    for number, (name, type_name, _) in wanted.items():
-        was, *_ = earlier = record.columns.get(number, ("", "", ()))
-        if name not in types and was in types and was not in names:
-            changes.append(f"RENAME {sql.name(was)} TO {sql.name(name)}")
-            types[name] = types.pop(was)
-        if name not in types and name in definitions and was != name:
-            changes.append(f"ADD {sql.name(name)} {definitions[name]}")
-        elif is_empty and earlier != wanted[number] and types.get(name, type_name) != type_name:
-            changes.append(f"ALTER {sql.name(name)} TYPE {type_name} USING NULL")
-    return [f"ALTER TABLE {table.sql_name} {change}" for change in changes]

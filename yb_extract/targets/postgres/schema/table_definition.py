@@ -21,6 +21,8 @@ class TableDefinition:
 
     columns: dict[str, str] = field(default_factory=dict)
     """The SQL that follows each column's name."""
+    expressions: dict[str, str] = field(default_factory=dict)
+    """What each generated column is computed by."""
     key: str = ""
     """The primary key's list of columns."""
     inherited: set[str] = field(default_factory=set)
@@ -55,7 +57,7 @@ def of_layout(
 ) -> TableDefinition:
     """Define a copy's table. The structure adds collations, generated columns, and the kind of key."""
     columns = {column.name: type_of(column) for column in layout.columns}
-    definition = TableDefinition(columns, sql.names(layout.key))
+    definition = TableDefinition(columns, key=sql.names(layout.key))
     if not (table := structure.tables.get(layout.qualified_name)):
         return definition
     known = structure.parts(table, Kind.COLUMN)
@@ -102,6 +104,7 @@ def _add(
         text += (
             f" GENERATED ALWAYS AS ({as_written(rule.definition)}) {'VIRTUAL' if is_virtual else 'STORED'}"
         )
+        definition.expressions[column.name] = rule.definition
         definition.needs += _needs(structure, rule)
     definition.columns[column.name] = text
     definition.inherited |= {column.name} if column.is_inherited else set()

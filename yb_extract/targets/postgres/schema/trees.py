@@ -78,7 +78,7 @@ class Trees:
         for record in list(self._parents.by_oid.values()) if has_detached else ():
             await self._loosen_parent(record)
         await self._ddl.drop_emptied()
-        if self._parents.by_oid and (is_new or has_detached):
+        if self._parents.by_oid and (is_new or has_detached or any(map(_has_departed, due))):
             await self._ddl.follow_columns(reached)
         await self._place_parents()
         await self._parents.save()
