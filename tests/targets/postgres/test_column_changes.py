@@ -317,3 +317,21 @@ def test_a_foreign_key_that_went_with_a_renamed_tables_old_key_does_not_come_bac
     )
     pg_replicat.sync()
     assert constraints(pg_replicat.target, "u") == ["PRIMARY KEY (id, part)"]
+
+
+@pytest.mark.newer_target
+@pytest.mark.parametrize(
+    "changes",
+    [["RENAME g TO x", "RENAME a TO g", "RENAME x TO a"], ["DROP g", "ADD g text DEFAULT 'new'"]],
+    ids=", ".join,
+)
+def test_a_premade_generated_column_gives_up_its_name_before_the_first_row(pg_replicat, changes):
+    replicat, source = pg_replicat, pg_replicat.source
+    replicat.on_both(
+        "CREATE TABLE t (id int PRIMARY KEY, a text, g int GENERATED ALWAYS AS (id * 2) STORED)",
+        "INSERT INTO t VALUES (1, 'a')",
+    )
+    replicat.extract.register(LOADED)
+    source.sql("; ".join(f"ALTER TABLE t {change}" for change in changes))
+    replicat.configure("ALLOW DROPCOLUMN, REPLACEROWS").sync()
+    assert replicat.target.sql("SELECT id, a, g FROM t") == source.sql("SELECT id, a, g FROM t")

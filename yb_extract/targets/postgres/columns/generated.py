@@ -58,6 +58,23 @@ class GeneratedColumns:
         for binding in list(self._bindings):
             if attnums.get(binding.name) not in (None, binding.source_attnum):
                 await self._retire(binding)
+        for name in self._unbound_namesakes():
+            await self._keep(name)
+
+    def _unbound_namesakes(self) -> list[str]:
+        """Return the generated columns that have no binding yet, and are not the layout's of their name.
+
+        The layout's is another if it is written elsewhere, or has another type. Otherwise the source may
+        only have dropped the expression.
+        """
+        unbound = set(self._copy.once_generated) - {binding.name for binding in self._bindings}
+        bound = bound_columns(self._copy, self._table)
+        return [
+            sent.name
+            for sent in self._copy.layout.columns
+            if sent.name in unbound and (there := self._column(sent.name)) and there.is_generated
+            if bound.get(sent.name) != there or sent.type_name != there.type_name
+        ]
 
     async def follow(self, *, may_build: bool) -> None:
         """Retire the generated columns that the source no longer has. With `may_build`, follow the others."""
@@ -105,8 +122,12 @@ class GeneratedColumns:
         self._transaction.changed.add(self._copy.source)
 
     async def _retire(self, binding: GeneratedBinding) -> None:
+        await self._keep(binding.name)
+        self._unbind(binding)
+
+    async def _keep(self, name: str) -> None:
         """Keep a column that the source has dropped like any other: nullable, and no longer written."""
-        there, copy = self._column(binding.name), self._copy
+        there, copy = self._column(name), self._copy
         if there and not self._is_written(there):
             alter = f"{self._table.alter(there)} ALTER {sql.name(there.name)}"
             if there.is_generated and self._transaction.dialect.major >= _DROPS_EXPRESSIONS_SINCE:
@@ -114,7 +135,7 @@ class GeneratedColumns:
             if there.not_null:
                 await self._run(f"{alter} DROP NOT NULL")
             copy.kept[there.attnum] = there.name
-        self._unbind(binding)
+            self._transaction.changed.add(copy.source)
 
     def _is_written(self, column: TargetColumn) -> bool:
         """Tell whether the copy writes a column, or a relative that has given the name to a new one does."""

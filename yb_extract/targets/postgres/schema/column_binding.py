@@ -29,7 +29,8 @@ def bound_columns(copy: TableCopy, table: TargetTable) -> dict[str, TargetColumn
 
 def predates_change(table: TargetTable, layout: Layout, later: Layout) -> bool:
     """Tell whether a table has a layout's columns, and none of the names or types that a later one brings."""
-    there, old = ({c.name: c.type_name for c in one.columns} for one in (table, layout))
+    sent = [c for c in table.columns if not (c.is_generated and c.name in layout.generated)]
+    there, old = ({c.name: c.type_name for c in columns} for columns in (sent, layout.columns))
     new = {c.name: c.type_name for c in later.columns if old.get(c.name) != c.type_name}
     has_new = any(name in there and (name not in old or there[name] == new[name]) for name in new)
     return old.keys() <= there.keys() and not (has_new or table.is_partitioned)
