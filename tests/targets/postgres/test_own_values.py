@@ -37,3 +37,19 @@ def test_a_column_is_kept_while_another_table_holds_whole_rows(copied):
     copied.target.sql("DROP TABLE mine")
     copied.sync()
     assert copied.columns("t") == "id integer"
+
+
+@pytest.mark.parametrize("release", [None, "2025.2"])
+def test_rows_without_a_key_keep_them_if_a_new_type_leaves_the_rows_equal(replicat_between, release):
+    replicat = replicat_between(None, release)
+    source, target = replicat.source, replicat.target
+    source.sql(
+        "CREATE TABLE t (id int, a text NOT NULL); ALTER TABLE t REPLICA IDENTITY FULL",
+        "INSERT INTO t VALUES (1, '7'), (2, 'many')",
+    )
+    replicat.extract.register(LOADED)
+    replicat.sync()
+    target.sql("ALTER TABLE t ADD own int", "UPDATE t SET own = id * 10")
+    source.sql("ALTER TABLE t ALTER a TYPE int USING replace(a, 'many', '99')::int")
+    replicat.sync()
+    assert target.sql("SELECT id, a, own FROM t ORDER BY id") == [(1, 7, 10), (2, 99, None)]

@@ -1,5 +1,6 @@
 """Changes a column's type, under the objects that depend on it."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ _INTEGERS = {"smallint": 2**15, "integer": 2**31, "bigint": 2**63}
 """The types that an identity can have, each with the first value that is too high for it."""
 _IDENTITY = frozenset({Kind.IDENTITY})
 _BAD_VALUE = "22"
+_CAN_CAST = "pg_temp.yb_extract_can_cast"
 
 
 class WouldLoseValues(YbxError):
@@ -98,6 +100,8 @@ class Retyping:
         if retype.was.is_identity:  # which allows no NULL
             await self._set_aside(copy, table, retype.was, _IDENTITY)
         _narrow_identity(copy, retype)
+        if self._has_own_columns_and_no_key(table) and await self._cast_some(copy, table, retype, collate):
+            return
         if await self.alter(copy, table, retype.was, retype.type_name, retype.emptying(collate)) is None:
             return
         if not refusal.is_about_a_row:  # a partition key, say, which an empty table would have too
@@ -109,6 +113,34 @@ class Retyping:
                 await self._remove_all_rows(copies[relative.name], relative)
         if refusal := await self.alter(copy, table, retype.was, retype.type_name, retype.casting(collate)):
             raise refusal
+
+    def _has_own_columns_and_no_key(self, table: TargetTable) -> bool:
+        """Tell whether the family has values that outlast a load only in the rows that are still equal."""
+        return any(
+            not column.is_generated and column.attnum not in copy.written_columns
+            for copy, member in self._transaction.members(table)
+            if not copy.layout.key
+            for column in member.columns
+        )
+
+    async def _cast_some(self, copy: TableCopy, table: TargetTable, retype: Retype, collate: str) -> bool:
+        """Cast the values that the new type takes, and set the others to NULL. Return whether that worked."""
+        body = (
+            f"BEGIN PERFORM $1::{retype.type_name}; RETURN true; "
+            "EXCEPTION WHEN data_exception OR integrity_constraint_violation THEN RETURN false; END"
+        )
+        creation = (
+            f"CREATE OR REPLACE FUNCTION {_CAN_CAST}(text) RETURNS boolean "
+            f"LANGUAGE plpgsql AS {sql.literal(body)}"
+        )
+        if not (refusal := await self._obstacles.attempt(copy, creation, table.display_name)):
+            retype = dataclasses.replace(retype, guard=_CAN_CAST)
+            await checksum_checks.before_retyping(self._transaction, table, retype)
+            refusal = await self.alter(copy, table, retype.was, retype.type_name, retype.emptying(collate))
+        if refusal:
+            message = "%s is emptied in all rows, so the load may replace them and their further values: %s"
+            log.warning(message, display_name(retype.was.name), refusal.message)
+        return not refusal
 
     async def _collate(self, collation: str | None, type_name: str) -> str:
         """Build the clause that keeps a column's collation, which a change of type would reset."""

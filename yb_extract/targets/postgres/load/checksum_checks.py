@@ -177,7 +177,7 @@ async def before_retyping(transaction: TargetTransaction, table: TargetTable, re
     for copy, member, [attnum] in _summing(transaction, table, names):
         own, values = transaction.applier.own_rows[copy.source], columns_of(member)
         outcomes = ["NULL::text"]
-        if await _can_compute(transaction, member, cast := f"t.{sql.name(names[0])}{retype.casts}"):
+        if await _can_compute(transaction, member, cast := retype.converted(f"t.{sql.name(names[0])}")):
             outcomes += [cast, printed_in_utc(cast)] if transaction.connection.leaves_utc else [cast]
             if await _may_ignore_zeros(transaction, retype):
                 outcomes.append(numerics.trimmed_sql(cast))

@@ -51,12 +51,14 @@ def add_key(copy: TableCopy, table: TargetTable) -> str | None:
 
 @dataclass(frozen=True)
 class Retype:
-    """A change of a column's type, and the two ways to make it."""
+    """A change of a column's type, and the ways to make it."""
 
     alter_column: str
     name: str
     was: TargetColumn
     type_name: str
+    guard: str = ""
+    """A function that tells whether a text can be cast. With one, the other values become NULL."""
 
     @property
     def casts(self) -> str:
@@ -64,6 +66,11 @@ class Retype:
         old, new = (re.sub(r"\(.*\)", "", text) for text in (self.was.type_name, self.type_name))
         needs_cast = old != new and new not in ("text", "character varying")
         return "::text" * needs_cast + f"::{self.type_name}"
+
+    def converted(self, value: str) -> str:
+        """Build what a value of the old type becomes."""
+        cast = f"{value}{self.casts}"
+        return f"CASE WHEN {self.guard}({value}::text) THEN {cast} END" if self.guard else cast
 
     @property
     def by_cast(self) -> str:
@@ -75,8 +82,9 @@ class Retype:
         return f"{self.alter_column} TYPE {self.type_name}{collate}{using}"
 
     def emptying(self, collate: str) -> str:
-        new_type = f"{self.type_name}{collate}"
-        return f"{self.alter_column} DROP NOT NULL, ALTER {self.name} TYPE {new_type} USING NULL"
+        """Build the statement that sets all values to NULL, or with a `guard` those that it refuses."""
+        new_type, value = f"{self.type_name}{collate}", self.converted(self.name) if self.guard else "NULL"
+        return f"{self.alter_column} DROP NOT NULL, ALTER {self.name} TYPE {new_type} USING {value}"
 
 
 @dataclass(frozen=True)
