@@ -66,13 +66,16 @@ def type_names(connection):
     return dict(connection.execute(query).fetchall())
 
 
-def dump_difference(source, target, *, keeps_schemas, may_have_more, premade_types):
+def unrecorded_types(source):
+    return {oid for (oid,) in source.execute(_NEVER_RECORDED)}
+
+
+def dump_difference(source, target, *, keeps_schemas, may_have_more, former_names):
     """Say how the target's dump differs from the source's, or return None.
 
-    `premade_types` has the source's `type_names` from when the DBA made them on the target.
+    `former_names` are those of premade types, which the source gave up while the trail could not show it.
     """
     optional = {name for (name,) in (*source.execute(_OF_THE_EXCLUDED), *target.execute(_OF_SAVED_ROWS))}
-    former_names = {premade_types[oid] for (oid,) in source.execute(_NEVER_RECORDED) if oid in premade_types}
     optional |= former_names.difference(type_names(source).values())
     expected, found = (_facts(end, keeps_schemas, optional) for end in (source, target))
     lines = [f"- {fact}" for fact in expected - found]

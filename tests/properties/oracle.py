@@ -8,7 +8,7 @@ import psycopg
 import zstandard
 
 from tests.properties.catalog import SECRET, is_excluded, quote, tables
-from tests.properties.dumps import dump_difference, type_names
+from tests.properties.dumps import dump_difference, type_names, unrecorded_types
 from tests.properties.own_objects import KINDS
 
 GUARANTEES = ("equal", "twin", "kept", "withheld")
@@ -44,6 +44,9 @@ class Oracle:
         self._own_objects = {}
         """By name and kind, the same two OIDs."""
         self._premade_types = {}
+        """By their OIDs at the source, the names under which the DBA has made types on the target."""
+        self._unrecorded_types = set()
+        """The OIDs of the types that only excluded tables use, or used until they were dropped."""
 
     def _fail(self, guarantee, message):
         if guarantee in self._guarantees:
@@ -94,13 +97,17 @@ class Oracle:
             self._target,
             keeps_schemas=self._schema == "*",
             may_have_more=not may_drop,
-            premade_types=self._premade_types,
+            former_names={name for oid, name in self._premade_types.items() if oid in self._unrecorded_types},
         ):
             self._fail("twin", f"--until-caught-up is green, but pg_dump differs:\n{difference}")
 
     def note_premade_types(self):
         theirs = type_names(self._target).values()
         self._premade_types |= {oid: name for oid, name in type_names(self._source).items() if name in theirs}
+
+    def note_unrecorded_types(self):
+        dropped = self._unrecorded_types - type_names(self._source).keys()
+        self._unrecorded_types = dropped | unrecorded_types(self._source)
 
     def expect_own_row(self, place, tag):
         self._own_rows[tag] = self._oids(place)

@@ -104,6 +104,7 @@ class Site(ExitStack):
         if refusal := self.source_end.execute(statements):
             self._log(f"The source refused it: {refusal}")
         self.counts["refused" if refusal else "changes"] += 1
+        self.oracle.note_unrecorded_types()
         if (self.home / "params" / "REP1.prm").exists():
             self.oracle.follow_source()
 
