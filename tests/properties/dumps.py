@@ -9,6 +9,8 @@ from pathlib import Path
 from tests.properties.catalog import EXCLUDED
 
 _HEADER = re.compile(r"^--\n-- Name: (.*); Type: (.*); Schema: (.*); Owner: .*\n--\n", re.MULTILINE)
+_PSQL_COMMAND = re.compile(r"^\\.*", re.MULTILINE)
+"""The one after the last object has a random key, which may contain an excluded name."""
 _NOT_COMPARED = re.compile(rf"{EXCLUDED}|\bown\d|\bmine\b")
 """What the Extract leaves out, and what the target's DBA has added."""
 _SCHEMA = re.compile(r'\b(public|copy|s\d+(_x+)?)\.|"s ""É"" \d+"\.')
@@ -39,7 +41,7 @@ def _facts(connection, keeps_schemas, optional):
     info = connection.info
     command += ["-E", "UTF8", "-h", info.host, "-p", str(info.port), "-U", info.user, info.dbname]
     dump = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | {"PGTZ": "UTC"})
-    _, *pieces = _HEADER.split(dump.stdout.decode())
+    _, *pieces = _HEADER.split(_PSQL_COMMAND.sub("", dump.stdout.decode()))
     facts, left_out = Counter(), set()
     for name, kind, schema, text in zip(*[iter(pieces)] * 4, strict=True):
         if not keeps_schemas:
@@ -51,9 +53,7 @@ def _facts(connection, keeps_schemas, optional):
         elif keeps_schemas or kind != "SCHEMA":
             lines = (line.strip().rstrip(",") for line in text.splitlines())
             # How the source's rows are streamed is nothing that a target needs.
-            lines = (
-                line for line in lines if line and not re.match(r"--|\\|SET |.* REPLICA IDENTITY ", line)
-            )
+            lines = (line for line in lines if line and not re.match(r"--|SET |.* REPLICA IDENTITY ", line))
             facts.update(
                 f"{kind} {schema}.{name}: {line}" for line in lines if not _NOT_COMPARED.search(line)
             )
