@@ -4,6 +4,7 @@ import pytest
 from psycopg.errors import UndefinedTable
 
 from tests.support.replicat import LOADED
+from tests.support.trees import TWIN
 from tests.support.workload import writers
 from tests.targets.postgres.test_ddl_crashes import catch_up_dying_around_each_ddl
 
@@ -188,3 +189,25 @@ def test_a_kept_table_with_a_long_name_does_not_take_the_new_name_of_its_key(pg_
     assert oid(replicat.target, name) == before
     [[kept]] = replicat.target.sql(ASIDE)
     assert replicat.target.sql(f"SELECT DISTINCT v FROM {kept}") == [(name,)]
+
+
+@pytest.mark.parametrize("release", [None, "2025.2"])
+def test_a_table_that_lost_its_name_for_a_while_is_loaded_into_its_own_copy(replicat_between, release):
+    replicat = replicat_between(None, release)
+    source, target = replicat.source, replicat.target
+    fill(replicat, "a", "b")
+    source.sql("ALTER TABLE a ADD CONSTRAINT a_check CHECK (id > 0)")
+    replicat.extract.register(LOADED)
+    replicat.configure(TWIN).sync()
+    target.sql("ALTER TABLE a ADD own int", "UPDATE a SET own = id")
+    source.sql(
+        "ALTER TABLE a RENAME TO x; ALTER TABLE b RENAME TO a; UPDATE a SET v = 'new'",
+        "ALTER TABLE x RENAME v TO w; ALTER TABLE x DROP CONSTRAINT a_check; DELETE FROM x WHERE id = 1",
+        "ALTER TABLE a RENAME TO c; ALTER TABLE x RENAME TO a",
+    )
+    assert "another table took its name" in replicat.sync().stderr
+    assert target.sql(ASIDE) == []
+    assert target.sql("SELECT id, w, own FROM a ORDER BY id") == [(2, "a", 2), (3, "a", 3)]
+    replicat.assert_equal("c")
+    rules = "SELECT conrelid::regclass::text, conname FROM pg_constraint WHERE conname ~ '^[ab]_' ORDER BY 2"
+    assert target.sql(rules) == source.sql(rules)

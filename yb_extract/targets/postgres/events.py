@@ -49,10 +49,16 @@ class TableEvents:
 
     async def take(self, event: TableEvent) -> None:
         """Apply one event. The rows before it must have been sent, unless it `is_independent`."""
-        if not (event.renamed_to or event.renamed_from):
+        if event.renamed_to or event.renamed_from:
+            if records := self._renames.gather(event):
+                await self._take_rename(records)
+        elif copy := self._renames.copy_to_take_back(event):
+            await self._transaction.applier.wait()
+            self._renames.take_back(copy, event)
             await self._take_by_name(event)
-        elif records := self._renames.gather(event):
-            await self._take_rename(records)
+            await self._rename_tables(event)
+        else:
+            await self._take_by_name(event)
 
     async def _take_rename(self, records: list[TableEvent]) -> None:
         """Move the copies of a rename. For a table that cannot be followed, its records count by name."""
@@ -78,10 +84,15 @@ class TableEvents:
         for record in records:
             if record.renamed_from and record.renamed_from not in names:
                 await self._take_by_name(record)
-        transaction.reach(records[-1])
+        await self._rename_tables(records[-1])
+
+    async def _rename_tables(self, last: TableEvent) -> None:
+        """Rename the moved copies' tables after this event, unless that would split a source transaction."""
+        transaction = self._transaction
+        transaction.reach(last)
         is_amid_rows = transaction.is_inside_source_transaction and transaction.touched
         if transaction.dialect.has_transactional_ddl or not is_amid_rows:
-            await renames.finish()
+            await self._renames.finish()
 
     async def _take_by_name(self, event: TableEvent) -> None:
         tables, copy = self._tables, self._tables.copy_of(event)
@@ -164,7 +175,7 @@ class TableEvents:
                 ):
                     wanted.append(self._tables.copies[item.table])
                 passed.add(item.table)
-            elif item.op == "structure" or (type(item) is TableEvent and item.renamed_to):
+            elif item.op == "structure" or (type(item) is TableEvent and self._moves_a_copy(item)):
                 break  # what follows may need other tables than the target has now
             elif type(item) is TableEvent and item.op == "load_end" and self._tables.preview(item).staging:
                 break  # its merge commits, and may take long
@@ -178,9 +189,13 @@ class TableEvents:
         await self._tables.prepare_together(wanted, for_loads=True)
         return index
 
+    def _moves_a_copy(self, event: TableEvent) -> bool:
+        may_come_back = event.cause is GapCause.REPLACED
+        return bool(event.renamed_to or may_come_back or self._renames.copy_to_take_back(event))
+
     def is_independent(self, event: TableEvent) -> bool:
         """Tell whether the event may be applied while load rows that precede it are still unsent."""
-        copy = self._tables.copy_of(event)
+        copy = self._tables.preview(event)
         if copy.staging or copy.displaced or event.layout != copy.layout:
             return False
         if event.op == "load_begin":

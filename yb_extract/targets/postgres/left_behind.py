@@ -23,6 +23,15 @@ class LeftBehindCopies:
         for source in (copy.provenance.relation_id, copy.lost_name) if _is_left_behind(copy) else ():
             self._by_source[source][id(copy)] = copy
 
+    def replaced_copy(self, event: TableEvent) -> TableCopy | None:
+        """Return the plain copy that the event's table had until another table took its name."""
+        for copy in self._by_source.get(event.relation_id, {}).values():
+            is_its = copy.departed_as and copy.departed_as[1] == f"pg_class:{event.relation_id}"
+            is_plain = copy.mirrors_source and not (copy.layout.derivation or event.layout.derivation)
+            if is_its and is_plain and copy.is_replaced and _is_left_behind(copy):
+                return copy
+        return None
+
     def follow(self, event: TableEvent) -> list[TableCopy]:
         """Pass a table's masks and exclusions to the copies that it or its name has left. Return them."""
         name = event.layout.qualified_name

@@ -82,14 +82,38 @@ class TableRenames:
                         TableCondition(TableState.NOT_CAPTURED, "its name was taken", GapCause.REPLACED)
                     )
                 self._keep_under_other_name(holder)
-            if not copy.renamed_from:
-                self._unfinished.append(copy)
-            copy.renamed_from, copy.keeps_target = copy.renamed_from or copy.source, False
+            self._begin_rename(copy)
             copy.follow(event)
             copy.partition_of = event.partition_of
             tables.put(copy, own)
         for copy, _, event in moves:
             self._rename_in_children(copy, event.renamed_from)
+
+    def copy_to_take_back(self, event: TableEvent) -> TableCopy | None:
+        """Return the copy of a table that lost its name to another, if it joins again with this event."""
+        name = event.layout.qualified_name
+        if event.op != "layout" or event.state == TableState.NOT_CAPTURED:
+            return None
+        copy, holder = self._tables.left_behind.replaced_copy(event), self._tables.copies.get(name)
+        is_free = not holder or (holder is not copy and holder.state == TableState.NOT_CAPTURED)
+        generation = self._transaction.structures.reached.generation  # in another, the id may be reused
+        is_known = copy and copy.departed_as and copy.departed_as[0] == generation
+        return copy if is_free and is_known and self._routes.route(name, event.partition_of) else None
+
+    def take_back(self, copy: TableCopy, event: TableEvent) -> None:
+        """Move such a copy to its table's name, so that its load goes where the DBA's objects are."""
+        own = self._tables.release(copy, copy.condition)
+        if holder := self._tables.copies.get(event.layout.qualified_name):
+            self._keep_under_other_name(holder)
+        self._begin_rename(copy)
+        copy.lost_name, copy.partition_of = None, event.partition_of
+        copy.layout = replace(copy.layout, schema=event.layout.schema, table=event.layout.table)
+        self._tables.put(copy, own)
+
+    def _begin_rename(self, copy: TableCopy) -> None:
+        if not copy.renamed_from:
+            self._unfinished.append(copy)
+        copy.renamed_from, copy.keeps_target = copy.renamed_from or copy.source, False
 
     def _rename_in_children(self, copy: TableCopy, old: Name | None) -> None:
         """Make the copies that inherit from a table name it anew, as their layouts do so only later."""

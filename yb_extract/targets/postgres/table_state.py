@@ -130,6 +130,11 @@ class TableCopy(Struct):
         return TableCondition(self.state, self.reason, self.cause)
 
     @property
+    def is_replaced(self) -> bool:
+        """Whether the copy ended because another table took its name, while its source still exists."""
+        return self.cause is GapCause.REPLACED and self.departed_as is not None
+
+    @property
     def derivation(self) -> Derivation:
         return self.layout.derivation or UNDERIVED
 

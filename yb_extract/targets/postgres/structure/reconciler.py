@@ -34,6 +34,7 @@ from yb_extract.targets.postgres.structure.plan import Plan
 from yb_extract.targets.postgres.structure.steps import Hindrance, Step, TargetFacts
 from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure
 from yb_extract.targets.postgres.transaction import TargetTransaction
+from yb_extract.trail.state import TableState
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ class Reconciler:
         """
         started, self.has_run_ddl, self._others = time.monotonic(), False, None
         actual = await self._read(wanted, *filter(None, [previous]))
-        behind = await self._awaiting_names()
+        behind = await self._awaiting_names(wanted.source)
         if previous:
             renaming = behind | self._renamed_between(previous.structure, wanted.structure)
             self.links = Matching(self.links, previous, actual, self.followed, renaming).links
@@ -152,14 +153,26 @@ class Reconciler:
             elif step.statements:
                 self.hindrances.setdefault(step.key, Hindrance(step.shown, "it is not as the source has it"))
 
-    async def _awaiting_names(self) -> set[int]:
-        """Return the OIDs of the target's tables that have yet to get their new names."""
+    async def _awaiting_names(self, source: Structure) -> set[int]:
+        """Return the OIDs of the target's tables that have yet to get their names in the source's structure.
+
+        Among them is one whose name another table has taken, until its source is captured again.
+        """
         parents, copies = ParentTables(self._transaction), self._transaction.copies.values()
         await parents.read()
-        aside = {
+        oids = {
             oid for oid, one in parents.by_oid.items() if one.target != one.mapped_to and not one.is_dropped
         }
-        return aside | {copy.table_oid for copy in copies if copy.renamed_from and copy.table_oid}
+        captured = {copy.provenance.relation_id for copy in copies if copy.state != TableState.NOT_CAPTURED}
+        for copy in (copy for copy in copies if copy.table_oid):
+            id = copy.provenance.relation_id
+            is_its_copy = copy.state != TableState.NOT_CAPTURED or (copy.is_replaced and id not in captured)
+            table = (
+                source.objects.get(f"pg_class:{id}") if is_its_copy and not copy.layout.derivation else None
+            )
+            if copy.renamed_from or (table and table.qualified_name != copy.source):
+                oids.add(copy.table_oid)
+        return oids
 
     def _renamed_between(self, was: Structure, now: Structure) -> set[int]:
         """Return the OIDs of the linked tables that have another name in the later structure."""
