@@ -163,3 +163,32 @@ def test_each_of_two_dropped_tables_with_the_same_columns_is_remembered(postgres
         postgres.sql(step)
         pg_extract.catch_up(expect=(0, 3))
     assert pg_extract.copies()["public", "n"].rows() == [{"id": "1"}]
+
+
+def test_a_parent_that_moves_while_a_lookalike_is_dropped_is_not_new(postgres, pg_extract):
+    postgres.sql(
+        "CREATE SCHEMA app; CREATE TABLE o (id int PRIMARY KEY, total int, card text)",
+        "CREATE TABLE p (id int PRIMARY KEY, total int, fee int) PARTITION BY RANGE (id)",
+        "CREATE TABLE p1 PARTITION OF p DEFAULT",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE *.*;\nTABLE public.o*, COLSEXCEPT (card);").catch_up()
+    postgres.sql("DROP TABLE o; ALTER TABLE p SET SCHEMA app; INSERT INTO p1 VALUES (1, 2, 3)")
+    for _ in range(2):
+        pg_extract.catch_up()
+    pg_extract.assert_equal("p1")
+
+
+def test_tables_that_swap_names_need_not_have_each_others_listed_columns(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE a (id int PRIMARY KEY, card text); CREATE TABLE b (id int PRIMARY KEY, pin text)"
+    )
+    pg_extract.register("INITIALLOAD\nTABLE public.*;\nTABLEEXCLUDE public.other;").catch_up()
+    pg_extract.run("table remove", "public.a", "--yes")
+    pg_extract.catch_up()
+    postgres.sql("ALTER TABLE a RENAME TO t; ALTER TABLE b RENAME TO a; ALTER TABLE t RENAME TO b")
+    pg_extract.catch_up()
+    postgres.sql("INSERT INTO b VALUES (2, 'secret')")
+    pg_extract.configure("INITIALLOAD\nTABLE public.b, COLSEXCEPT (card);\nTABLE public.a, COLSEXCEPT (pin);")
+    pg_extract.run("table add", "public.b")
+    pg_extract.catch_up()
+    assert pg_extract.copies()["public", "b"].rows() == [{"id": "2"}]

@@ -79,7 +79,8 @@ class Projections:
         for listed, alias in (pair for name in family for pair in self._columns.get(name, ())):
             aliases[listed].add(alias)
         barred = {pair for name in family for pair in self._barred.get(name, ())}
-        return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self.secret)
+        former = [rule for rule in rules if not any(map(rule.pattern.matches, lineage))]
+        return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self.secret, (), former)
 
     def _family(self, names: Sequence[Name]) -> list[Name]:
         family = list(names)

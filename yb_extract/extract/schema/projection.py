@@ -143,6 +143,8 @@ class ColumnLists:
     secret: Secret = _no_secret
     removed_masks: tuple[tuple[str, Mask], ...] = ()
     """The masks that the statements no longer have, and that still hold for these columns."""
+    by_former_name: Sequence[TableRule] = ()
+    """Those of `rules` that match only a name that the table had earlier."""
 
     @property
     def all_rules(self) -> tuple[TableRule, ...]:
@@ -196,9 +198,13 @@ class ColumnLists:
         return [name for name in names if name not in kept]
 
     def lacking(self, source: Layout) -> list[str]:
-        """Return the names that a statement for this very table lists, and the table lacks."""
+        """Return the names that a statement for this very table lists, and the table lacks.
+
+        One for a former name counts only if there is no other, since it may be meant for another table now.
+        """
         present = {ABSENT, *source.column_names, *source.generated}
-        exact = (rule for rule in self.rules if rule.pattern.exact)
+        exact = [rule for rule in self.rules if rule.pattern.exact]
+        exact = [rule for rule in exact if rule not in self.by_former_name] or exact
         return [
             name for rule in exact for name in rule.filtering_columns if not self.finds(rule, name, present)
         ]

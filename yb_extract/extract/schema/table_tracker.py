@@ -43,6 +43,7 @@ class TableTracker:
         lineages = {table.relation_id: table.lineage for table in captured} or choices.captured or {}
         self._settled = {*lineages, *(t.relation_id for t in state.departed.values() if t.layout.columns)}
         """The tables that are not new to the capture, since they are or were captured."""
+        self._settled.update(id for table in captured for id in table.fingerprint.parent_ids)
         self._captured_names = {name for lineage in lineages.values() for name in lineage}
         self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
