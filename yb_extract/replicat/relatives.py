@@ -34,6 +34,7 @@ class Relatives:
     def __init__(self, replicat: ReplicatGroup) -> None:
         self._routes, self._is_kafka = replicat.routes, replicat.settings.is_kafka
         self._inherits: dict[Name, tuple[Name, ...]] = {}
+        self._columns: dict[Name, tuple[str, ...]] = {}
         self._children = defaultdict[Name, set[Name]](set)
         self._guards: dict[_Shape, list[_Guard]] = {}
         self._by_wildcard: dict[_Shape, dict[Name, tuple[Name, ...]]] = {}
@@ -41,6 +42,7 @@ class Relatives:
         self._shapes: dict[Name, _Shape] = {}
 
     def forget(self, name: Name) -> None:
+        self._columns.pop(name, None)
         for parent in self._inherits.pop(name, ()):
             self._children[parent].discard(name)
         if shape := self._shapes.pop(name, None):
@@ -57,10 +59,11 @@ class Relatives:
             self._inherits[name] = layout.inherits
         for parent in layout.inherits:
             self._children[parent].add(name)
-        later = unannounced or UnannouncedNames()
+        later, self._columns[name] = unannounced or UnannouncedNames(), layout.column_names
         found = [self._partition(name, parents), self._lookalike(layout, parents)]
         found += self._descendants(name, set(), self._ancestors(name))
-        found += (self._excluded("table", name, above) for above in (*later.parents, *later.ancestors))
+        found += (self._excluded("table", name, above) for above in later.parents)
+        found += (self._child(name, above) for above in later.ancestors)
         return next(filter(None, found), None)
 
     def _ancestors(self, name: Name) -> set[Name]:
@@ -71,9 +74,17 @@ class Relatives:
 
     def _descendants(self, name: Name, seen: set[Name], ancestors: set[Name]) -> Iterator[YbxError]:
         seen.add(name)
-        yield from filter(None, (self._excluded("child", name, above) for above in sorted(ancestors)))
+        yield from filter(None, (self._child(name, above) for above in sorted(ancestors)))
         for child in sorted(self._children.get(name, set()) - seen) if ancestors else ():
             yield from self._descendants(child, seen, ancestors)
+
+    def _child(self, name: Name, above: Name) -> YbxError | None:
+        routes, theirs = self._routes, self._routes.row_rules(above)
+        hides = theirs and all(each.may_withhold(self._columns.get(name, ())) for each in theirs)
+        if hides and not (routes.row_rules(name) <= theirs or routes.tells_apart(name, above)):
+            fix = "give it a MAP with the same filters and COLMAP; or, to deliver it whole, one with its name"
+            return escape("child", name, "MAP", above, fix)
+        return self._excluded("child", name, above)
 
     def _excluded(self, what: str, name: Name, above: Name) -> YbxError | None:
         routes = self._routes

@@ -220,7 +220,7 @@ WRITE = "INSERT INTO {} VALUES (1, 'secret')"
         ("ALTER TABLE base RENAME TO vault", "child", "ALTER TABLE child NO INHERIT vault"),
         ("ALTER TABLE vault_tree ATTACH PARTITION app.t DEFAULT", "app.t", "DROP TABLE app.t"),
         ("ALTER TABLE app.t INHERIT vault_base", "app.t", "DROP TABLE app.t"),
-        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "ALTER TABLE app.t NO INHERIT vault_base; ANALYZE"),
+        ("ALTER TABLE app.t INHERIT vault_base", "app.t", "ALTER TABLE app.t NO INHERIT vault_base"),
         ("ALTER TABLE child INHERIT vault_base", "child", "ALTER TABLE child NO INHERIT vault_base"),
         (RENAME, "vault.t", "ALTER TABLE vault.t SET SCHEMA public"),
     ],

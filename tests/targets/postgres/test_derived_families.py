@@ -19,6 +19,7 @@ PARTITIONED = (
     "INSERT INTO town VALUES (1, 1), (2, 2)",
 )
 ALL = "MAP public.*, TARGET public.*{};".format
+CHILD = "MAP public.port, TARGET public.port;"
 FILTER = ", WHERE (v > 0)"
 APART = f"{FILTER}, NOINHERIT"
 LACKING = "at the source it also returns the rows of public.port, and its derived copy does not"
@@ -34,7 +35,7 @@ def start(replicat, maps, statements=FAMILY):
     "maps",
     [
         "IGNOREDELETES\nMAP public.*, TARGET public.*{};",
-        "MAP public.town, TARGET public.town, WHERE (v > 0){};\nMAP public.*, TARGET public.*;",
+        "MAP public.town, TARGET public.town, WHERE (v > 0){};\nMAP public.port, TARGET public.port;",
         "MAP public.*, TARGET plain.*;\nMAP public.*, TARGET public.*, INSERTALLRECORDS{};",
     ],
     ids=["both", "parent", "further"],
@@ -64,7 +65,7 @@ def test_a_parent_may_be_copied_without_its_child(pg_replicat, maps):
 
 
 def test_another_copy_that_inherits_from_a_derived_one_is_found(pg_replicat):
-    maps = f"MAP public.town, TARGET public.town{FILTER}, NOINHERIT;\n{ALL('')}"
+    maps = f"MAP public.town, TARGET public.town{FILTER}, NOINHERIT;\n{CHILD}"
     start(pg_replicat, maps)
     pg_replicat.target.sql("ALTER TABLE port INHERIT town")
     extra = ["on the target it also returns the rows of public.port"]
@@ -81,7 +82,7 @@ def assert_follows_as_derived(replicat):
 
 @pytest.mark.parametrize("tables", [FAMILY, PARTITIONED], ids=["inherited", "partitioned"])
 @pytest.mark.parametrize(
-    "maps", [ALL(APART), f"MAP public.town, TARGET public.town{APART};\n{ALL('')}"], ids=["all", "named"]
+    "maps", [ALL(APART), f"MAP public.town, TARGET public.town{APART};\n{CHILD}"], ids=["all", "named"]
 )
 def test_a_plain_parent_becomes_a_derived_table(pg_replicat, tables, maps):
     start(pg_replicat, ALL(""), tables)

@@ -151,6 +151,15 @@ def test_through_a_partition_or_a_child(pg_replicat, tables):
     pg_replicat.assert_equal("o1")
 
 
+@pytest.mark.parametrize("statement", STATEMENTS[1:])
+def test_through_a_child_of_a_table_with_rules(pg_replicat, statement):
+    start(pg_replicat, statement.format("o"), TABLES)
+    pg_replicat.source.sql(
+        "CREATE TABLE o1 (PRIMARY KEY (id)) INHERITS (o); INSERT INTO o1 VALUES (1, 'secret')"
+    )
+    stops_until(pg_replicat, "o1", statement.format("o*"))
+
+
 @pytest.mark.parametrize("value", ["'x'", "@IF (id > 0, 'x', 'y')"])
 def test_a_map_that_is_given_a_columns_new_name_early_waits_for_the_rename(pg_replicat, value):
     replicat, source, hiding = pg_replicat, pg_replicat.source, HIDING.format("o").replace("'x'", value)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.replicat import LOADED
 
 TABLES = (
-    "CREATE TABLE totals (karma int PRIMARY KEY)",
+    "CREATE TABLE totals (karma int PRIMARY KEY); CREATE TABLE scores (id int PRIMARY KEY, karma int)",
     "CREATE TABLE contact (id int PRIMARY KEY, email text)",
     "CREATE TABLE lead (PRIMARY KEY (id)) INHERITS (contact)",
     "CREATE TABLE tree (id int PRIMARY KEY, email text, day int) PARTITION BY RANGE (id)",
@@ -32,6 +32,11 @@ def emails(replicat, table):
     [
         ("users", "GRANT SELECT (id, email) ON users TO PUBLIC", ""),
         ("users", "ALTER TABLE users ALTER karma SET DEFAULT 1", "TABLEEXCLUDE public.totals;"),
+        (
+            "users",
+            "ALTER TABLE users ALTER id SET DEFAULT 0, ALTER karma SET DEFAULT 1",
+            "TABLEEXCLUDE public.scores;",
+        ),
         ("users", "DROP TABLE users", ""),
         ("twin", "DROP TABLE twin", "TABLE public.twin;"),
     ],

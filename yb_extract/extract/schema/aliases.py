@@ -47,6 +47,9 @@ class Projections:
         self._barred: defaultdict[Name, set[tuple[str, str]]] = defaultdict(set)
         for name, hidden, taken in aliases.barred:
             self._barred[name].add((hidden, taken))
+        self._former: defaultdict[Name, dict[tuple[str, str], bool]] = defaultdict(dict)
+        for name, listed, alias, is_taken in aliases.former:
+            self._former[name][listed, alias] = is_taken
         self._last_captured = {name: (number, names) for name, number, names in aliases.last_captured}
         self._aliases: Aliases | None = aliases
         self.lenders: dict[Name, set[Name]] = {}
@@ -58,6 +61,9 @@ class Projections:
             tuple(sorted((name, former) for name, formers in self._tables.items() for former in formers)),
             tuple(sorted((name, *pair) for name, pairs in self._columns.items() for pair in pairs)),
             tuple(sorted((name, *pair) for name, pairs in self._barred.items() for pair in pairs)),
+            tuple(
+                sorted((name, *pair, x) for name, pairs in self._former.items() for pair, x in pairs.items())
+            ),
             tuple(sorted((name, *last) for name, last in self._last_captured.items())),
         )
         return self._aliases
@@ -77,7 +83,8 @@ class Projections:
         family += lenders
         aliases: defaultdict[str, set[str]] = defaultdict(set)
         for listed, alias in (pair for name in family for pair in self._columns.get(name, ())):
-            aliases[listed].add(alias)
+            if not (lineage and self._former.get(lineage[-1], {}).get((listed, alias))):
+                aliases[listed].add(alias)
         barred = {pair for name in family for pair in self._barred.get(name, ())}
         former = [rule for rule in rules if not any(map(rule.pattern.matches, lineage))]
         return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self.secret, (), former)
@@ -127,6 +134,8 @@ class Projections:
             for rule in lists.all_rules:
                 for listed in rule.hidden_columns if old in hidden else rule.listed_columns:
                     if lists.finds(rule, listed, (old, new)) and listed not in dict(lists.barred):
+                        was_listed = lists.finds(rule, listed, [old])
+                        self._note_direction(lineage[-1], listed, old, new, was_listed=was_listed)
                         self._note(noted, {(listed, name) for name in {old, new} - {listed}})
             for listed in row_filter.rules.columns if row_filter else ():
                 if row_filter and not row_filter.names(listed).isdisjoint((old, new)):
@@ -136,6 +145,25 @@ class Projections:
             if old in hidden and any(new in lists.names(*rule.columns) for rule in lists.all_rules):
                 formers = {former for former, name in lists.barred if name == old} or {old}
                 self._note(barred, {(former, new) for former in formers})
+
+    def _note_direction(self, root: Name, listed: str, old: str, new: str, *, was_listed: bool) -> None:
+        """Note whether a rename takes a column to a listed name, or a listed column to another."""
+        former = self._former[root]
+        if not was_listed:
+            former[listed, old], self._aliases = False, None
+        elif former.pop((listed, new), None) is not None:
+            self._aliases = None
+
+    def free_former_names(self, lineage: Sequence[Name], columns: Iterable[str]) -> None:
+        """Stop hiding a listed column's former name, if another column has it. The stream must be as far."""
+        former = self._former.get(lineage[-1], {})
+        present = set(columns) if former else set()
+        for pair in [pair for pair, is_taken in former.items() if not is_taken and present.issuperset(pair)]:
+            former[pair], self._aliases = True, None
+
+    def follow_former_names(self, old: Name, new: Name) -> None:
+        if former := self._former.get(old):
+            self._former[new], self._aliases = dict(former), None
 
     def learn(self, known: Table, source: Layout, lineage: Sequence[Name], *, is_current: bool) -> None:
         """Record the table and column renames between `known` and the later layout `source`.

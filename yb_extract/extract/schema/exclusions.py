@@ -107,9 +107,8 @@ class Exclusions:
         name_it = "name the table in a TABLE statement"
         if not is_added and (former := self.excluded_among((*table.was, *table.perhaps_under))):
             fix = f"exclude it under this name too, or {self.release(table.name)}"
-            yield Obstacle(
-                f"it was {display_name(*former)}, which is excluded, or may have been a partition of it", fix
-            )
+            reason = f"it was {display_name(*former)}, which is excluded, or may have been a partition of it"
+            yield Obstacle(f"{reason} or its child", fix)
         for name in () if is_added else table.perhaps_under:
             if _withholds_more(self.projections.lists([name]), lists, [c for c in table.columns if c]):
                 reason = (

@@ -79,23 +79,21 @@ class TableTracker:
             return UnannouncedNames()
         names = names_by_oid(known, streamed.qualified_name, ahead, listing, self._schemas)
         if ahead:
-            return names | self._parents.of_existing(known, ahead)
+            return names | self._parents.of_existing(known, ahead, listing)
         return (
             names
             if self._selection.names(known.lineage)
-            else names | self._parents.of_dropped(known, streamed)
+            else names | self._parents.of_dropped(known, streamed, listing)
         )
 
     def guard_for_readers(self, patterns: Iterable[TablePattern], captured: Iterable[Table]) -> None:
         """Take the patterns under which a Replicat keeps something back. Call it before the first listing."""
         self.withheld_by_readers = PatternSet(patterns)
-        self._note_readers_parents(map(_from_trail, captured), CatalogListing())
+        self._note_readers_parents(map(_from_trail, captured))
 
-    def _note_readers_parents(
-        self, tables: Iterable[TrackedTable | ListedTable], listing: CatalogListing
-    ) -> None:
+    def _note_readers_parents(self, tables: Iterable[TrackedTable | ListedTable]) -> None:
         for table in tables if self.withheld_by_readers.patterns else ():
-            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name), listing)
+            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name))
 
     @property
     def is_guarding(self) -> bool:
@@ -179,7 +177,8 @@ class TableTracker:
 
     def note_unseen_parents(self, known: Table, entry: CatalogTable) -> bool:
         """Record the parents that a captured table may have had since its reading. True if any is new."""
-        return self.note_possible_names(entry, self._parents.of_existing(known, entry))
+        names = self._parents.of_existing(known, entry, self._listing or CatalogListing())
+        return self.note_possible_names(entry, names)
 
     def note_possible_names(self, entry: CatalogTable, names: UnannouncedNames) -> bool:
         """Record the restricted names that the table may have been under, and is not now. True if any is new.
@@ -210,7 +209,7 @@ class TableTracker:
             self._settle(listing, is_same_database=is_same_database)
         unseen = listing.tables.keys() - (self._listing.tables if self._listing else ())
         self._listing, self._database = listing, listing.database
-        self._note_readers_parents(listing.tables.values(), listing)
+        self._note_readers_parents(listing.tables.values())
         if not (self._exclusions.is_used or self._chosen or self._tables or self._schemas):
             return
         remembered = self._tables if is_same_database else {}
@@ -291,6 +290,7 @@ class TableTracker:
         if relation_id in remembered:
             table = self._follow_columns(table, listed, lineage)
         if table.name != listed.name:
+            self._projections.follow_former_names(table.name, listed.name)
             has_readers = listed.name in self._captured_names or listed.name in self._departed_names
             table = replace(table, may_have_readers=has_readers or self._may_have_forgotten(listed.name))
         table = replace(
@@ -316,7 +316,7 @@ class TableTracker:
         self._barred, self._projections.lenders = {}, {}
         for relation_id, table in self._tables.items():
             names = list(filter(self._exclusions.is_restricted, (*table.was, *table.child_of)))
-            self._parents.note(table, names, self._listing or CatalogListing())
+            self._parents.note(table, names)
             lineage = (self._listing and self._listing.lineage(relation_id)) or (table.name,)
             if self._listing and (name := self._exclusions.barred_as(table, lineage)):
                 self._barred[relation_id] = name

@@ -5,7 +5,7 @@ that its rows are read, the table may have moved on again, or been dropped.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from yb_extract.extract.schema.lookalike_tables import Shape, has_data, shape
 from yb_extract.model.layout import Layout
@@ -54,45 +54,35 @@ class LookalikeParents:
 
     def __init__(self) -> None:
         self._partitioned = defaultdict[Shape, set[Name]](set)
-        self._plain = defaultdict[Shape, set[Name]](set)
-        self._bereft = defaultdict[Shape, set[Name]](set)
-        """Those of the plain tables that have lost their last child."""
+        self._plain = defaultdict[int, set[tuple[Shape, Name]]](set)
 
-    def note(
-        self, table: TrackedTable | ListedTable, names: Collection[Name], listing: CatalogListing
-    ) -> None:
+    def note(self, table: TrackedTable | ListedTable, names: Collection[Name]) -> None:
         """Note a table under those of its names that something is left out of."""
-        if not names:
-            return
-        columns = shape(table.columns)
-        if table.is_partitioned:
-            self._partitioned[columns].update(names)
-        elif has_data(columns) and not listing.lineage(table.relation_id)[1:]:
-            listed = listing.tables.get(table.relation_id)
-            if len(columns) > 1 or (listed and listed.may_have_children):  # any ALTER writes one column's row
-                self._plain[columns].update(names)
-            if table.relation_id in listing.former_parent_ids:
-                self._bereft[columns].update(names)
+        if names and table.is_partitioned:
+            self._partitioned[shape(table.columns)].update(names)
+        elif names and has_data(columns := shape(table.columns)):
+            self._plain[table.relation_id].update((columns, name) for name in names)
 
-    def of_existing(self, known: Table, entry: CatalogTable) -> UnannouncedNames:
+    def of_existing(self, known: Table, entry: CatalogTable, listing: CatalogListing) -> UnannouncedNames:
         """Return the parents that a table may have joined and left since its last reading.
 
         Each of those steps writes the catalog rows of all the columns that it has in common with the parent.
+        An ordinary ALTER may write some too, so an inheritance parent must also show that it has had a child.
         """
         writers = set(known.fingerprint.column_writers)
         if not writers or entry.lineage[1:] != known.partition_of:
             return UnannouncedNames()
         now = shape([*(column.name for column in entry.columns), *entry.generated])
         is_all_written = writers.isdisjoint(entry.fingerprint.column_writers)
-        parents = _like(self._partitioned, [_columns(known), now]) if is_all_written else ()
+        parents = self._partitioned_like([_columns(known), now] if is_all_written else [])
         written = rewritten_columns(known, entry)
         has_other_parents = entry.fingerprint.inherited_ids != known.fingerprint.inherited_ids
         if not written or known.partition_of or has_other_parents:
             return UnannouncedNames(parents=parents)
-        ancestors = _within(self._plain, [written | shape(entry.generated)])
-        return UnannouncedNames((), parents, _others(ancestors, [known.name, entry.name]))
+        ids = listing.possible_parent_ids - {known.relation_id}
+        return UnannouncedNames((), parents, self._plain_within([written | shape(entry.generated)], ids))
 
-    def of_dropped(self, known: Table, streamed: Layout) -> UnannouncedNames:
+    def of_dropped(self, known: Table, streamed: Layout, listing: CatalogListing) -> UnannouncedNames:
         """Return the parents that a table may have joined before it was dropped.
 
         A partition is taken to have stayed one, since dropping those is routine.
@@ -100,21 +90,21 @@ class LookalikeParents:
         if known.partition_of:
             return UnannouncedNames()
         shapes = [_columns(known), shape([*streamed.column_names, *known.layout.generated])]
-        return UnannouncedNames((), _like(self._partitioned, shapes), _within(self._bereft, shapes))
+        ancestors = self._plain_within(shapes, listing.former_parent_ids)
+        return UnannouncedNames((), self._partitioned_like(shapes), ancestors)
+
+    def _partitioned_like(self, shapes: list[Shape]) -> tuple[Name, ...]:
+        return _others((name for columns in shapes for name in self._partitioned.get(columns, ())), ())
+
+    def _plain_within(self, shapes: list[Shape], ids: Iterable[int]) -> tuple[Name, ...]:
+        forms = (form for id in ids for form in self._plain.get(id, ()))
+        return _others((name for columns, name in forms if any(map(columns.issubset, shapes))), ())
 
 
 def rewritten_columns(known: Table, entry: CatalogTable) -> Shape:
     """Return the columns that a table had at its last reading, and whose catalog rows were written since."""
     old = {"", *known.fingerprint.column_writers}
     return _columns(known) & shape(column.name for column in entry.columns if column.writer not in old)
-
-
-def _like(tables: Mapping[Shape, set[Name]], shapes: list[Shape]) -> tuple[Name, ...]:
-    return _others((name for columns in shapes for name in tables.get(columns, ())), ())
-
-
-def _within(tables: Mapping[Shape, set[Name]], shapes: list[Shape]) -> tuple[Name, ...]:
-    return _like(tables, [columns for columns in tables if any(map(columns.issubset, shapes))])
 
 
 def _columns(known: Table) -> Shape:

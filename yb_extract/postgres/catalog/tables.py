@@ -192,10 +192,13 @@ class CatalogListing:
         return {table.name: relation_id for relation_id, table in self.tables.items()}
 
     @cached_property
+    def possible_parent_ids(self) -> set[int]:
+        return {id for id, table in self.tables.items() if table.may_have_children}
+
+    @cached_property
     def former_parent_ids(self) -> set[int]:
         """The tables whose last child or partition has gone lately."""
-        present = {id for table in self.tables.values() for id in table.parent_ids}
-        return {id for id, table in self.tables.items() if table.may_have_children} - present
+        return self.possible_parent_ids - {id for table in self.tables.values() for id in table.parent_ids}
 
     @cached_property
     def _under_roots(self) -> dict[int, set[int]]:
