@@ -172,3 +172,107 @@ def test_a_dropped_column_stays_only_for_the_dbas_materialized_view_of_whole_row
     replicat.source.sql("ALTER TABLE t DROP p", "INSERT INTO t VALUES (2)")
     replicat.sync(expect=0 if whose == "source" else 3)
     assert pairs(replicat.target, "m") == [row]
+
+
+GENERATED = "ALTER TABLE t ADD g int GENERATED ALWAYS AS ((p).y) STORED"
+VIEW = "CREATE VIEW v AS SELECT (p).y FROM t"
+TYPED = "CREATE TABLE typed OF pair (PRIMARY KEY (x))"
+
+
+def newer(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.newer_target)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "shown", "removal"),
+    [
+        newer("SELECT", GENERATED, "column g of table public.t", "ALTER TABLE t DROP g", id="generated"),
+        pytest.param("SELECT", "CREATE INDEX i ON t (((p).y))", "index public.i", "DROP INDEX i", id="index"),
+        pytest.param(
+            "SELECT",
+            "CREATE TABLE own (q pair, n int, CONSTRAINT c CHECK (n > 0 AND (q).y IS NULL))",
+            "constraint c on table public.own",
+            "ALTER TABLE own DROP CONSTRAINT c",
+            id="check",
+        ),
+        pytest.param(
+            "ALTER TABLE t ADD CONSTRAINT c CHECK ((p).y > 0)",
+            "ALTER TABLE t DROP CONSTRAINT IF EXISTS c, ADD CONSTRAINT c CHECK ((p).y > 0 AND id > 0)",
+            "constraint c on table public.t",
+            "ALTER TABLE t DROP CONSTRAINT c",
+            id="under the source's name",
+        ),
+        pytest.param(
+            VIEW, f"{VIEW}; CREATE VIEW w AS TABLE v", "view public.w", "DROP VIEW w", id="on the source's"
+        ),
+        pytest.param(
+            "SELECT",
+            f"{TYPED}; CREATE VIEW v AS SELECT y FROM typed",
+            "view public.v",
+            "DROP VIEW v",
+            id="on a typed table",
+        ),
+        pytest.param(
+            "SELECT",
+            f"{TYPED}; CREATE TABLE heir () INHERITS (typed); INSERT INTO heir VALUES (1, 2)",
+            "column y of table public.heir",
+            "DROP TABLE heir",
+            id="a typed table's child",
+        ),
+    ],
+)
+def test_an_attribute_is_not_dropped_while_an_object_of_the_dbas_needs_it(
+    pg_replicat, shared, own, shown, removal
+):
+    replicat = pg_replicat
+    replicat.source.sql(PAIR, TABLE("t"), shared)
+    replicat.extract.register(LOADED)
+    replicat.configure().sync()
+    replicat.target.sql(own)
+    replicat.source.sql(f"{DROP} CASCADE", "INSERT INTO t VALUES (2, '(3)')")
+    assert f"{shown} uses the attribute" in replicat.sync(expect=3).stderr
+    replicat.target.sql(removal)
+    replicat.sync()
+    assert pairs(replicat.target) == ["(1)", "(3)"]
+
+
+USERS = (
+    "CREATE INDEX i ON t (((p).y)); CREATE UNIQUE INDEX u ON t (id, ((p).y));"
+    "ALTER TABLE t ADD CONSTRAINT c CHECK ((p).y > 0), ADD CONSTRAINT e EXCLUDE (((p).y) WITH =);"
+    f"{VIEW}; CREATE VIEW w AS TABLE v"
+)
+
+
+@pytest.mark.parametrize("lines", ["", "DDL INCLUDE ALL"])
+@pytest.mark.parametrize(
+    ("shared", "users"),
+    [
+        pytest.param("SELECT", USERS, id="direct"),
+        newer(f"{GENERATED} NOT NULL", "CREATE INDEX i ON t (g)", id="generated"),
+        pytest.param(TYPED, "CREATE INDEX i ON typed (y)", id="typed"),
+    ],
+)
+def test_the_sources_objects_go_with_an_attribute(pg_replicat, lines, shared, users):
+    replicat = pg_replicat
+    replicat.source.sql(PAIR, TABLE("t"), shared, users)
+    replicat.extract.register(LOADED)
+    replicat.configure(lines).sync()
+    replicat.target.sql("SELECT" if lines else users)
+    assert replicat.target.value("SELECT to_regclass('i')::text") == "i"
+    replicat.source.sql(f"{DROP} CASCADE", "INSERT INTO t VALUES (2, '(3)')")
+    replicat.sync()
+    assert pairs(replicat.target) == ["(1)", "(3)"]
+    assert replicat.target.value("SELECT to_regclass('i')::text") is None
+
+
+def test_an_attribute_gets_no_type_that_changes_the_dbas_values(pg_replicat):
+    replicat = pg_replicat
+    replicat.source.sql("CREATE TYPE pair AS (x int, y numeric)", TYPED)
+    replicat.extract.register(LOADED)
+    replicat.configure("DDL INCLUDE ALL").sync()
+    replicat.target.sql("CREATE TABLE own OF pair; INSERT INTO own VALUES (1, 2.5), (2, 7)")
+    replicat.source.sql("ALTER TYPE pair ALTER ATTRIBUTE y TYPE int CASCADE")
+    assert "public.own has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert replicat.target.value("DELETE FROM own WHERE x = 1 RETURNING y::text") == "2.5"
+    replicat.sync()
+    assert replicat.target.value("SELECT pg_typeof(y)::text FROM own") == "integer"

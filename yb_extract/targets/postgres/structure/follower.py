@@ -24,6 +24,7 @@ from yb_extract.replicat.failed_row import RowProblem
 from yb_extract.replicat.later_structure import NeedsLaterStructure, structure_at
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.premade.start_point import StartPoint
+from yb_extract.targets.postgres.structure.cascades import before_attribute_drop
 from yb_extract.targets.postgres.structure.reconciler import Reconciler, as_error
 from yb_extract.targets.postgres.structure.refusals import blamed_links
 from yb_extract.targets.postgres.structure.steps import TargetFacts
@@ -127,6 +128,8 @@ class StructureFollower:
         earlier, self._structures.reached = self._structures.reached, event.structure
         self._tables.doubts.check_labels(earlier)
         self._tables.doubts.check_generated(self._transaction.copies)
+        if before := before_attribute_drop(earlier, event.structure, self._replicat.routes):
+            await self._reconciler.note_dropped_objects(before, event.structure)
         until = self._followed_until
         if until is None or until < event.position:
             await self._advance(event)

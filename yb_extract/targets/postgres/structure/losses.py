@@ -6,6 +6,8 @@ in the columns and in the attributes of composite types that only the target has
 somebody else has put there.
 """
 
+from collections.abc import Collection, Iterator
+
 from yb_extract.errors import Retry
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
@@ -14,9 +16,14 @@ from yb_extract.postgres import sql
 from yb_extract.postgres.connection import Connection
 from yb_extract.postgres.errors import ServerError
 from yb_extract.postgres.replication.heartbeat_table import SCHEMA
-from yb_extract.targets.postgres.columns.holders import find_holders
+from yb_extract.targets.postgres.columns.holders import Holder, find_holders
+from yb_extract.targets.postgres.structure.cascades import find_foreign_user
 from yb_extract.targets.postgres.structure.copied_values import CopiedValues
-from yb_extract.targets.postgres.structure.members import dropped_attributes, own_attributes
+from yb_extract.targets.postgres.structure.members import (
+    dropped_attributes,
+    own_attributes,
+    retyped_attributes,
+)
 from yb_extract.targets.postgres.structure.steps import Step
 from yb_extract.targets.postgres.transaction import TargetTransaction
 
@@ -38,33 +45,55 @@ async def find_loss(connection: Connection, step: Step) -> str:
 
 
 async def find_attribute_loss(
-    transaction: TargetTransaction, step: Step, source: SchemaObject | None, copied: CopiedValues
+    transaction: TargetTransaction,
+    step: Step,
+    source: SchemaObject | None,
+    copied: CopiedValues,
+    expendable: Collection[str],
 ) -> str:
-    """Return what would be destroyed with the attributes that a step drops from a composite type, or "".
+    """Return what would be destroyed as a step drops or retypes a composite type's attributes, or "".
 
-    `source` is the type as the target last followed it.
+    `source` is the type as the target last followed it. `expendable` has the ids of the objects that may go.
     """
-    if not ((found := step.replaces) and (dropped := dropped_attributes(found, step.subject))):
+    if not (found := step.replaces):
         return ""
-    connection = transaction.connection
-    if user := await connection.value(_users_of_attributes(found, [*dropped.values()])):
+    connection, dropped = transaction.connection, dropped_attributes(found, step.subject)
+    if dropped and (user := await find_foreign_user(connection, found, dropped, expendable)):
         return f"the target's {user} uses the attribute"
+    if not (dropped or retyped_attributes(found, step.subject)):
+        return ""
     own = own_attributes(source or step.subject, found)
     for holder in await find_holders(transaction, f"{_oid(found)}::oid"):
-        table, column, value = holder.table, holder.column, sql.name(holder.column)
-        for attribute in dropped:
-            if holder.place == "typed" and column != attribute:
-                continue
-            # Inside an array or another type, any value counts as one that has the attribute.
-            part = f"({value}).{sql.name(attribute)}" if holder.place == "whole" else value
-            at_stake, what = f"num_nulls({part}) = 0", _FOREIGN_ROWS
+        table, column = holder.table, holder.column
+        for attribute, at_stake in _values_at_stake(holder, found, step.subject):
+            condition, what = at_stake, _FOREIGN_ROWS
             if attribute not in own and copied.has_column(table, column):
-                at_stake, what = f"{at_stake} AND ({await copied.rows(table)}) IS NOT TRUE", _UNKNOWN_ROWS
+                condition, what = f"{at_stake} AND ({await copied.rows(table)}) IS NOT TRUE", _UNKNOWN_ROWS
             elif table in copied.tables:
                 what = f"has values that the Replicat did not write in the attribute {attribute} of {column}"
-            if loss := await _look_for(connection, table, at_stake, what, only="ONLY"):
+            if loss := await _look_for(connection, table, condition, what, only="ONLY"):
                 return loss
     return ""
+
+
+def _values_at_stake(holder: Holder, found: SchemaObject, wanted: SchemaObject) -> Iterator[tuple[str, str]]:
+    """Yield each attribute that a holder may lose values of, with a condition for the rows that would.
+
+    The server retypes an attribute only if all its holders are typed tables.
+    """
+    value = sql.name(holder.column)
+    for attribute in dropped_attributes(found, wanted):
+        if holder.place != "typed" or holder.column == attribute:
+            # Inside an array or another type, any value counts as one that has the attribute.
+            part = f"({value}).{sql.name(attribute)}" if holder.place == "whole" else value
+            yield attribute, f"num_nulls({part}) = 0"
+    if holder.place == "typed" and (types := retyped_attributes(found, wanted).get(holder.column)):
+        yield holder.column, _is_changed_by_cast(value, *types)
+
+
+def _is_changed_by_cast(value: str, old: str, new: str) -> str:
+    """Return a condition for the values that do not survive a change of type. A type may have a COLLATE."""
+    return f'(({value}::{new})::{old})::text COLLATE "C" <> {value}::text'
 
 
 async def _look_for(
@@ -91,7 +120,7 @@ def _rows_at_stake(step: Step, found: SchemaObject) -> str:
     name, new, old = sql.name(found.name), step.subject.definition, found.definition
     if step.action == "drop":
         return f"num_nulls({name}) = 0"
-    return f"{name}::{new}::{old}::text <> {name}::text" if new != old else ""
+    return _is_changed_by_cast(name, old, new) if new != old else ""
 
 
 def _tables_of_extension(extension: SchemaObject) -> str:
@@ -100,15 +129,6 @@ def _tables_of_extension(extension: SchemaObject) -> str:
         WHERE relkind = 'r' AND relpersistence <> 't' AND nspname <> '{SCHEMA}' AND c.oid IN (
             SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass
               AND refclassid = 'pg_extension'::regclass AND refobjid = {_oid(extension)} AND deptype = 'e')"""
-
-
-def _users_of_attributes(composite: SchemaObject, numbers: list[int]) -> str:
-    """Query a view, rule, trigger, policy or routine that CASCADE would drop with these attributes."""
-    return f"""
-        SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
-        WHERE refclassid = 'pg_class'::regclass AND refobjsubid IN ({", ".join(map(str, numbers))})
-          AND refobjid = (SELECT typrelid FROM pg_type WHERE oid = {_oid(composite)})
-          AND classid::regclass::text IN ('pg_rewrite', 'pg_trigger', 'pg_policy', 'pg_proc') LIMIT 1"""
 
 
 def _oid(subject: SchemaObject) -> int:

@@ -7,6 +7,7 @@ the Replicat has reached its structure.
 from msgspec.structs import replace
 
 from yb_extract.model.structure import Kind, Member, SchemaObject, Structure
+from yb_extract.model.structure_text import is_same_sql
 from yb_extract.postgres import sql
 
 _TEMPORARY = "yb_extract_"
@@ -80,6 +81,13 @@ def dropped_attributes(found: SchemaObject, wanted: SchemaObject) -> dict[str, i
     """Return the attributes that the target's type loses when it becomes `wanted`, with their numbers."""
     kept = {member.name for member in wanted.members}
     return {member.name: member.id for member in found.members if member.name not in kept}
+
+
+def retyped_attributes(found: SchemaObject, wanted: SchemaObject) -> dict[str, tuple[str, str]]:
+    """Return the attributes that get another type or collation, with the old definition and the new one."""
+    new = {member.name: member.definition for member in wanted.members}
+    changed = (m for m in found.members if not is_same_sql(m.definition, new.get(m.name, m.definition)))
+    return {member.name: (member.definition, new[member.name]) for member in changed}
 
 
 def own_attributes(source: SchemaObject, found: SchemaObject) -> set[str]:

@@ -25,6 +25,7 @@ from yb_extract.targets.postgres import catalog
 from yb_extract.targets.postgres.load import checksum_checks
 from yb_extract.targets.postgres.load.indexes import DeferredIndexes
 from yb_extract.targets.postgres.schema.parents import ParentTables
+from yb_extract.targets.postgres.structure.cascades import dropped_at_source
 from yb_extract.targets.postgres.structure.copied_values import CopiedValues
 from yb_extract.targets.postgres.structure.links import Links, LinkStore, StructureProgress
 from yb_extract.targets.postgres.structure.losses import find_attribute_loss, find_loss
@@ -59,6 +60,8 @@ class Reconciler:
         """The ids of the wanted objects that the last run has found on the target."""
         self._others: list[tuple[str, str, str]] | None = None
         """The other Replicats' links, once this run has needed them."""
+        self._expendable: set[str] = set()
+        """The ids of the target's objects that may go with an attribute, as the source's have."""
         self.has_run_ddl = False
         self.overhead_seconds = 0.0
         """How long the last run's first reading and its refused steps took, which another run repeats."""
@@ -99,6 +102,10 @@ class Reconciler:
         oids = {link.target.relation_id for link in self.links.values() if link.target}
         names.update((await catalog.names_of(self._connection, oids - {0})).values())
         return await read_structure(self._connection, self._transaction.dialect, names)
+
+    async def note_dropped_objects(self, earlier: WantedStructure, reached: Structure) -> None:
+        """Note which of the target's objects the source has dropped between two structures."""
+        self._expendable = dropped_at_source(earlier, reached, await self._read(earlier), self.links)
 
     async def run(
         self,
@@ -191,7 +198,8 @@ class Reconciler:
         loss = await self._other_source(step, step.replaces)
         if not loss and step.replaces.kind is Kind.COMPOSITE:
             link, copied = self.links.get(step.key), await self._copied_values(wanted, facts)
-            loss = await find_attribute_loss(self._transaction, step, link.source if link else None, copied)
+            source = link.source if link else None
+            loss = await find_attribute_loss(self._transaction, step, source, copied, self._expendable)
         elif not loss and step.replaces.kind in HOLDS_DATA:
             loss = await find_loss(self._connection, step)
         if not loss:
