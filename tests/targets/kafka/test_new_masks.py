@@ -197,3 +197,34 @@ def test_a_column_that_is_hidden_from_its_start_withdraws_nothing(postgres, pg_e
     pg_extract.run("reload", "public.t")
     hide(pg_extract, replicat, KEEPING.format(lists))
     assert {"id": "b", "card": "secret", "n": "1e-07"} in table_by_key(replicat.read("t"))
+
+
+RENAME = "ALTER TABLE t RENAME {} TO {};".format
+NEW_TABLE = (
+    "DROP TABLE t; CREATE TABLE t (id text PRIMARY KEY, pan text); INSERT INTO t VALUES ('a', 'secret')"
+)
+
+
+@pytest.mark.parametrize(
+    ("ddl", "masked", "columns"),
+    [
+        (RENAME("card", "pan"), "pan", ""),
+        (RENAME("card", "aside") + RENAME("note", "card") + RENAME("aside", "note"), "note", ""),
+        (RENAME("card", "pan"), "pan", ", COLMAP (id = id, pan = @STRCAT ({}, ''))"),
+        (NEW_TABLE, "pan", ""),
+    ],
+    ids=["renamed", "swapped", "computed", "replaced"],
+)
+def test_a_column_that_got_its_name_outside_the_capture(postgres, pg_extract, replicat, ddl, masked, columns):
+    other, maps = "\nTABLE public.o;", f"MAP public.t, TARGET public.t{columns};"
+    postgres.sql(TABLE, ROWS, "ALTER TABLE t ADD note text", "CREATE TABLE o (id int PRIMARY KEY)")
+    pg_extract.register(KEEPING.format("") + other).catch_up()
+    replicat.configure(maps=maps.format("card")).catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'b'")
+    hide(pg_extract, replicat, f"INITIALLOAD\nIGNOREDELETES{other}", expect=(0, 3))
+    assert "secret" in str(last_messages(replicat))
+    postgres.sql(ddl)
+    replicat.configure(maps=maps.format(masked))
+    hide(pg_extract, replicat, KEEPING.format(f", MASK ({masked} = 'x')") + other)
+    assert "secret" not in str(last_messages(replicat))
+    assert next(iter(last_messages(replicat).values()))["after"][masked] == "x"

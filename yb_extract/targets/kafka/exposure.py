@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from yb_extract.model.mask import exposure
 from yb_extract.model.names import Name
 from yb_extract.trail import Layout, Position, TableEvent
+from yb_extract.trail.state import TableState
 
 _EXCLUDED = -1
 """An `exposure` below any mask's."""
@@ -44,6 +45,9 @@ class TopicExposure(Struct, omit_defaults=True):
     table: Name = field(name="table")
     source_number: int = field(name="source_number", default=0)
     """The source's last layout that was followed."""
+    relation_id: int = field(name="relation_id", default=0)
+    attnums: dict[str, int] = field(name="attnums", default_factory=dict)
+    """The source's number for each of that table's columns. It shows the renames that no layout has told."""
     limits: dict[str, int] = field(name="limits", default_factory=dict)
     """The `exposure` of each source column that is masked or left out."""
     inputs: dict[str, set[str]] = field(name="inputs", default_factory=dict)
@@ -51,7 +55,7 @@ class TopicExposure(Struct, omit_defaults=True):
     has_copies: bool = field(name="has_copies", default=True)
     """Whether any name may also have had the values of the source column of that name."""
     names: set[str] | None = field(name="names", default=None)
-    """All the names that the messages have had, or None if unknown.
+    """All the names that the messages have had, or None if unknown or if the chain of layouts was broken.
 
     Every commit stores them, so they are tracked only for a table that keeps rows.
     """
@@ -69,7 +73,7 @@ class TopicExposure(Struct, omit_defaults=True):
 
     @property
     def is_plain(self) -> bool:
-        """Whether there is nothing to remember."""
+        """Whether there is nothing to remember, unless the table keeps rows."""
         return not (self.limits or self.inputs or self.names or self.hidings)
 
     def follow(self, event: TableEvent, find_end: Callable[[], TopicEnd]) -> set[str]:
@@ -78,11 +82,13 @@ class TopicExposure(Struct, omit_defaults=True):
         self.table = event.layout.qualified_name
         if event.op == "gap":
             self.key_start = ""
+        if self._is_break(source):
+            self.names = None  # a column may have had any of them
         if event.op == "truncate" or not source.layout.columns:
             return set()
         changes = source.layout.changes if source.layout.number != self.source_number else ()
         self.source_number = source.layout.number
-        self._rename({change.was: change.column for change in changes if change.kind == "rename"})
+        self._follow_names(source, {c.was: c.column for c in changes if c.kind == "rename"})
         earlier, present = self.limits, source.layout.column_names
         withheld = {change.column for change in changes if change.is_excluded}
         absent = {name: limit for name, limit in earlier.items() if name not in present}
@@ -106,6 +112,25 @@ class TopicExposure(Struct, omit_defaults=True):
         """Note that messages may be sent under a layout."""
         if self.names is not None:
             self.names.update(layout.column_names)
+
+    def _is_break(self, source: TableEvent) -> bool:
+        """Tell whether the table may change, or may have changed, with no layout that says how."""
+        if source.state == TableState.NOT_CAPTURED:
+            return True
+        if source.op == "truncate" or not (self.source_number and source.layout.columns):
+            return False
+        is_next = source.layout.number - self.source_number in (0, 1)
+        return not is_next or source.relation_id != self.relation_id
+
+    def _follow_names(self, source: TableEvent, told: dict[str, str]) -> None:
+        """Follow the renames that the columns' numbers show, and the `told` ones of the other columns."""
+        known = self.attnums if source.relation_id == self.relation_id else {}
+        now = {c.attnum: c.name for c in (*source.layout.columns, *source.withheld) if c.attnum}
+        names = told | {was: now[attnum] for was, attnum in known.items() if attnum in now}
+        self._rename({was: name for was, name in names.items() if was != name})
+        self.relation_id = source.relation_id
+        self.attnums = {names.get(was, was): attnum for was, attnum in known.items()}
+        self.attnums |= {name: attnum for attnum, name in now.items()}
 
     def _rename(self, renamed: dict[str, str]) -> None:
         for name in renamed if self.has_copies else ():

@@ -36,7 +36,7 @@ class Withdrawal:
     client: KafkaClient
     router: Router
     exposures: dict[str, TopicExposure] = field(default_factory=dict)
-    """By topic. A plain copy of a table with no masks, exclusions, renamed columns or kept rows has none."""
+    """By topic. A plain copy that never had masks, exclusions, renamed columns or kept rows has none."""
 
     def resume(self, saved: SavedPosition, position: Position) -> None:
         """Take what was saved of the topics that are still there. Call it after `Router.resume`."""
@@ -53,7 +53,7 @@ class Withdrawal:
             for name, route in copies.items() if event.state != TableState.NOT_CAPTURED else ():
                 derivation = self.router.states.derivations.get(name, UNDERIVED)
                 inputs = {column: set(sources) for column, sources in derivation.inputs}
-                exposure = TopicExposure(name, event.layout.number, limits_of(event), inputs)
+                exposure = TopicExposure(name, event.layout.number, limits=limits_of(event), inputs=inputs)
                 if not exposure.is_plain:
                     found[self.router.topics.name_for(route.target)] = exposure
         return found
@@ -75,7 +75,8 @@ class Withdrawal:
         if exposure.hidings and event.op in ("truncate", "load_begin"):
             exposure.key_start = router.format_for(destination, layout).key_start.decode()
         is_gone = event.cause and event.cause.frees_name and not (layout.keeps_rows or exposure.hidings)
-        if exposure.is_plain or is_gone:
+        is_needed = topic in self.exposures or layout.keeps_rows or not exposure.is_plain
+        if is_gone or not is_needed:
             self.exposures.pop(topic, None)
         else:
             self.exposures[topic] = exposure
