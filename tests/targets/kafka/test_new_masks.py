@@ -228,3 +228,14 @@ def test_a_column_that_got_its_name_outside_the_capture(postgres, pg_extract, re
     hide(pg_extract, replicat, KEEPING.format(f", MASK ({masked} = 'x')") + other)
     assert "secret" not in str(last_messages(replicat))
     assert next(iter(last_messages(replicat).values()))["after"][masked] == "x"
+
+
+def test_kept_rows_outlast_a_time_outside_the_capture(postgres, pg_extract, replicat):
+    other = "\nTABLE public.o;"
+    postgres.sql(TABLE, ROWS, "CREATE TABLE o (id int PRIMARY KEY)")
+    pg_extract.register(KEEPING.format("") + other).catch_up()
+    replicat.configure().catch_up()
+    postgres.sql("DELETE FROM t WHERE id = 'b'")
+    hide(pg_extract, replicat, f"INITIALLOAD\nIGNOREDELETES{other}", expect=(0, 3))
+    hide(pg_extract, replicat, KEEPING.format("") + other)
+    assert sorted(row["id"] for row in table_from(replicat.read("t"))) == ["a", "b"]

@@ -62,7 +62,8 @@ class RelationCache:
         self.readings = ReadingReconciler(states, eligibility, self.announced, why_unpublished)
         self._writer.store_choices()
         for table in list(states.tables.values()):  # the file's switches may have been edited
-            self._writer.update(table)
+            if self._selection.wants(table.lineage):  # one that is about to leave has no statement now
+                self._writer.update(table)
         states.listeners.append(self._on_update)
 
     def is_name_taken(self, wire: Relation) -> bool:
