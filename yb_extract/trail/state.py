@@ -255,11 +255,10 @@ class Aliases(Struct, frozen=True):
 
     The column stays out under its new name.
     """
-    former: tuple[tuple[Name, str, str, bool], ...] = field(name="former", default=())
-    """Those of `columns` whose other name is only one that the column had before it got the listed one.
-
-    The flag says that another column of the table has taken that name, so that it counts only for copies.
-    """
+    former: tuple[tuple[Name, str, str], ...] = field(name="former", default=())
+    """Those of `columns` whose other name is only one that the column had before it got the listed one."""
+    taken: tuple[tuple[Name, str, str, int], ...] = field(name="taken", default=())
+    """The former names that another column of a table has, each with that table's relation id."""
     last_captured: tuple[tuple[Name, int, tuple[str, ...]], ...] = field(name="last_captured", default=())
     """The tables that left the capture and may return, each with its last layout's number and columns."""
 

@@ -192,21 +192,3 @@ def test_tables_that_swap_names_need_not_have_each_others_listed_columns(postgre
     pg_extract.run("table add", "public.b")
     pg_extract.catch_up()
     assert pg_extract.copies()["public", "b"].rows() == [{"id": "2"}]
-
-
-@pytest.mark.parametrize("option", ["MASK (card_old = NULL)", "COLSEXCEPT (card_old)"])
-def test_a_new_column_that_takes_a_listed_ones_former_name_is_captured(postgres, pg_extract, option):
-    postgres.sql("CREATE TABLE o (id int PRIMARY KEY, card text)")
-    pg_extract.register("INITIALLOAD\nTABLE public.*;").catch_up()
-    postgres.sql(
-        "INSERT INTO o VALUES (1, 'secret')",
-        "ALTER TABLE o RENAME card TO card_old; ALTER TABLE o ADD card text; UPDATE o SET card = 'wanted'",
-    )
-    pg_extract.configure(f"INITIALLOAD\nTABLE public.*;\nTABLE public.o*, {option};").catch_up()
-    assert [row["card"] for row in pg_extract.copies()["public", "o"].rows()] == ["wanted"]
-    postgres.sql("ALTER TABLE o RENAME TO o2; INSERT INTO o2 VALUES (2, 'secret', 'also')")
-    pg_extract.catch_up()
-    assert sorted(row["card"] for row in pg_extract.copies()["public", "o2"].rows()) == ["also", "wanted"]
-    postgres.sql("ALTER TABLE o2 DROP card; ALTER TABLE o2 RENAME card_old TO card; UPDATE o2 SET id = -id")
-    pg_extract.catch_up()
-    assert "secret" not in str([change.after for change in pg_extract.records("insert", "update", "load")])

@@ -10,6 +10,7 @@ from itertools import product
 from typing import TypeVar
 
 from yb_extract.extract.schema import column_matching
+from yb_extract.extract.schema.former_names import FormerNames, Pair
 from yb_extract.extract.schema.projection import (
     ABSENT,
     NO_LISTS,
@@ -24,6 +25,7 @@ from yb_extract.mapping.masks import Secret
 from yb_extract.mapping.table_rules import TableRule, TableRules, key_columns
 from yb_extract.model.layout import Layout
 from yb_extract.model.names import Name
+from yb_extract.postgres.catalog.tables import CatalogTable
 from yb_extract.trail.state import Aliases, Table
 
 T = TypeVar("T")
@@ -47,9 +49,7 @@ class Projections:
         self._barred: defaultdict[Name, set[tuple[str, str]]] = defaultdict(set)
         for name, hidden, taken in aliases.barred:
             self._barred[name].add((hidden, taken))
-        self._former: defaultdict[Name, dict[tuple[str, str], bool]] = defaultdict(dict)
-        for name, listed, alias, is_taken in aliases.former:
-            self._former[name][listed, alias] = is_taken
+        self._former = FormerNames(aliases)
         self._last_captured = {name: (number, names) for name, number, names in aliases.last_captured}
         self._aliases: Aliases | None = aliases
         self.lenders: dict[Name, set[Name]] = {}
@@ -61,9 +61,8 @@ class Projections:
             tuple(sorted((name, former) for name, formers in self._tables.items() for former in formers)),
             tuple(sorted((name, *pair) for name, pairs in self._columns.items() for pair in pairs)),
             tuple(sorted((name, *pair) for name, pairs in self._barred.items() for pair in pairs)),
-            tuple(
-                sorted((name, *pair, x) for name, pairs in self._former.items() for pair, x in pairs.items())
-            ),
+            self._former.stored_marks(),
+            self._former.stored_taken(),
             tuple(sorted((name, *last) for name, last in self._last_captured.items())),
         )
         return self._aliases
@@ -73,21 +72,26 @@ class Projections:
         if not self._rules:
             return None
         family = self._family(lineage)
-        lenders = self._family(
-            sorted({*ancestors, *(n for name in family for n in self.lenders.get(name, ()))})
-        )
+        lenders = self._lenders(family, ancestors)
         rules = self._rules.matching(family)
         borrowed = [r for r in self._rules.matching(lenders) if r.filtering_columns and r not in rules]
         if not (rules or borrowed):
             return None
         family += lenders
         aliases: defaultdict[str, set[str]] = defaultdict(set)
-        for listed, alias in (pair for name in family for pair in self._columns.get(name, ())):
-            if not (lineage and self._former.get(lineage[-1], {}).get((listed, alias))):
-                aliases[listed].add(alias)
+        taken = self._former.taken_in(lineage) & self._former.among(family, self._columns)
+        for listed, alias in {pair for name in family for pair in self._columns.get(name, ())} - taken:
+            aliases[listed].add(alias)
         barred = {pair for name in family for pair in self._barred.get(name, ())}
         former = [rule for rule in rules if not any(map(rule.pattern.matches, lineage))]
         return ColumnLists(rules, key_columns(rules), aliases, barred, borrowed, self.secret, (), former)
+
+    def _lenders(self, family: Sequence[Name], ancestors: Iterable[Name] = ()) -> list[Name]:
+        return self._family(sorted({*ancestors, *(n for name in family for n in self.lenders.get(name, ()))}))
+
+    def _former_names(self, lineage: Sequence[Name]) -> set[Pair]:
+        family = self._family(lineage)
+        return self._former.among([*family, *self._lenders(family)], self._columns)
 
     def _family(self, names: Sequence[Name]) -> list[Name]:
         family = list(names)
@@ -111,6 +115,8 @@ class Projections:
         return self._last_captured.pop(name, (0, ()))
 
     def forget_departed(self, is_gone: Callable[[Name], bool]) -> None:
+        if self._former.forget(lambda name, *_: is_gone(name)):
+            self._aliases = None
         for name in [name for name in self._last_captured if is_gone(name)]:
             self.take_last_captured(name)
 
@@ -126,7 +132,7 @@ class Projections:
         if not (lists := self.lists(lineage)):
             return
         hidden = set(hidden).difference(lists.masks(hidden))  # a masked column is captured, like any other
-        row_filter = lists.row_filter
+        row_filter, former = lists.row_filter, self._former_names(lineage)
         # Under the root's name, so that a partition that is made later shares them.
         noted, barred = self._columns[lineage[-1]], self._barred[lineage[-1]]
         for old, new in renames.items():
@@ -134,7 +140,7 @@ class Projections:
             for rule in lists.all_rules:
                 for listed in rule.hidden_columns if old in hidden else rule.listed_columns:
                     if lists.finds(rule, listed, (old, new)) and listed not in dict(lists.barred):
-                        was_listed = lists.finds(rule, listed, [old])
+                        was_listed = lists.finds(rule, listed, [old]) and (listed, old) not in former
                         self._note_direction(lineage[-1], listed, old, new, was_listed=was_listed)
                         self._note(noted, {(listed, name) for name in {old, new} - {listed}})
             for listed in row_filter.rules.columns if row_filter else ():
@@ -148,22 +154,26 @@ class Projections:
 
     def _note_direction(self, root: Name, listed: str, old: str, new: str, *, was_listed: bool) -> None:
         """Note whether a rename takes a column to a listed name, or a listed column to another."""
-        former = self._former[root]
-        if not was_listed:
-            former[listed, old], self._aliases = False, None
-        elif former.pop((listed, new), None) is not None:
+        marked = self._former.marked[root]
+        if not was_listed and (listed, old) not in self._columns[root]:
+            self._note(marked, {(listed, old)})
+            self._former.forget(lambda name, pair, _: (name, pair) == (root, (listed, old)))
+        elif (listed, new) in marked:
+            marked.remove((listed, new))
             self._aliases = None
 
-    def free_former_names(self, lineage: Sequence[Name], columns: Iterable[str]) -> None:
+    def free_former_names(self, entry: CatalogTable) -> None:
         """Stop hiding a listed column's former name, if another column has it. The stream must be as far."""
-        former = self._former.get(lineage[-1], {})
-        present = set(columns) if former else set()
-        for pair in [pair for pair, is_taken in former.items() if not is_taken and present.issuperset(pair)]:
-            former[pair], self._aliases = True, None
+        if not (former := self._former_names(entry.lineage) if self._rules else ()):
+            return
+        taken = [pair for pair in former if {column.name for column in entry.columns}.issuperset(pair)]
+        for name, id in zip(entry.lineage, (entry.relation_id, *entry.fingerprint.parent_ids), strict=True):
+            if self._former.take(name, id, taken):
+                self._aliases = None
 
-    def follow_former_names(self, old: Name, new: Name) -> None:
-        if former := self._former.get(old):
-            self._former[new], self._aliases = dict(former), None
+    def follow_former_names(self, relation_id: int, old: Name, new: Name) -> None:
+        if self._former.follow_table(relation_id, old, new):
+            self._aliases = None
 
     def learn(self, known: Table, source: Layout, lineage: Sequence[Name], *, is_current: bool) -> None:
         """Record the table and column renames between `known` and the later layout `source`.

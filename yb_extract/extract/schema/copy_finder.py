@@ -33,7 +33,7 @@ class TrackedTables:
         """Return each table as it is, and as it was if its columns have changed."""
         pairs = ((self.before[id], table) for id, table in self.now.items() if id in self.before)
         altered = (
-            replace(table, columns=was.columns, withheld=was.withheld)
+            replace(table, columns=was.columns, withheld=_withheld_then(was, table))
             for was, table in pairs
             if was.columns != table.columns
         )
@@ -45,6 +45,12 @@ class TrackedTables:
             return {old for old, new in zip(was.columns, columns, strict=False) if new}
 
         return [was for was in self.before.values() if not left(was).issuperset(was.withheld)]
+
+
+def _withheld_then(was: TrackedTable, now: TrackedTable) -> tuple[str, ...]:
+    """Return the earlier names of the columns that a table withheld then, or does now."""
+    pairs = zip(was.columns, now.columns, strict=False)
+    return *was.withheld, *(old for old, new in pairs if old and new in now.withheld)
 
 
 class CopyFinder:

@@ -107,7 +107,7 @@ class ReadingReconciler:
                 self._retire_if_due(table, catalog.get(table.relation_id), wanted.get(table.name))
         self._apply_names(catalog)
         for entry in catalog.values():
-            self._projections.free_former_names(entry.lineage, (column.name for column in entry.columns))
+            self._projections.free_former_names(entry)
         for entry in catalog.values():
             if entry.relation_id in self.moved_by_stream or not self._wants(entry):
                 continue

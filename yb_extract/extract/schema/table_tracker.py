@@ -50,8 +50,9 @@ class TableTracker:
         self._may_have_forgotten = state.may_have_forgotten
         self._parents = LookalikeParents()
         self.withheld_by_readers = PatternSet(())
+        self._first_tables = list(map(_from_trail, captured))
         self._copies = CopyFinder(exclusions, choices.following.dropped)
-        for table in map(_from_trail, captured):
+        for table in self._first_tables:
             if not exclusions.excluded_among(table.was):
                 self._copies.note_captured(table)
         self._barred: dict[int, Name] = {}
@@ -86,10 +87,10 @@ class TableTracker:
             else names | self._parents.of_dropped(known, streamed, listing)
         )
 
-    def guard_for_readers(self, patterns: Iterable[TablePattern], captured: Iterable[Table]) -> None:
+    def guard_for_readers(self, patterns: Iterable[TablePattern]) -> None:
         """Take the patterns under which a Replicat keeps something back. Call it before the first listing."""
         self.withheld_by_readers = PatternSet(patterns)
-        self._note_readers_parents(map(_from_trail, captured))
+        self._note_readers_parents(self._first_tables)
 
     def _note_readers_parents(self, tables: Iterable[TrackedTable | ListedTable]) -> None:
         for table in tables if self.withheld_by_readers.patterns else ():
@@ -207,6 +208,7 @@ class TableTracker:
         is_same_database = self._database in ("", listing.database)
         if self._listing is None:
             self._settle(listing, is_same_database=is_same_database)
+        earlier = self._listing.tables.values() if self._listing else self._first_tables
         unseen = listing.tables.keys() - (self._listing.tables if self._listing else ())
         self._listing, self._database = listing, listing.database
         self._note_readers_parents(listing.tables.values())
@@ -217,6 +219,8 @@ class TableTracker:
             t.name: t for id, t in self._tables.items() if id not in remembered or id not in listing.tables
         }
         self._follow_choices(listing, remembered)
+        if is_same_database:
+            remembered = remembered | _with_renamed_columns(earlier, listing, remembered)
         self._follow_schemas(listing, is_same_database=is_same_database)
         tables: dict[int, TrackedTable] = {}
         for relation_id in listing.tables:
@@ -289,8 +293,8 @@ class TableTracker:
         self._projections.follow_table(listed.name, set(was).difference(lineage))
         if relation_id in remembered:
             table = self._follow_columns(table, listed, lineage)
+        self._projections.follow_former_names(relation_id, table.name, listed.name)
         if table.name != listed.name:
-            self._projections.follow_former_names(table.name, listed.name)
             has_readers = listed.name in self._captured_names or listed.name in self._departed_names
             table = replace(table, may_have_readers=has_readers or self._may_have_forgotten(listed.name))
         table = replace(
@@ -398,6 +402,18 @@ def _from_trail(table: Table) -> TrackedTable:
         columns=tuple(sent.get(attnum, "") for attnum in range(1, table.last_attnum + 1)),
         withheld=tuple(name for name in sent.values() if name not in clear),
     )
+
+
+def _with_renamed_columns(
+    earlier: Iterable[TrackedTable | ListedTable], listing: CatalogListing, tracked: Collection[int]
+) -> dict[int, TrackedTable]:
+    """Describe, as they were, the untracked tables that have a renamed column. It may be listed now."""
+    return {
+        was.relation_id: TrackedTable(was.relation_id, now.name, columns=was.columns)
+        for was in earlier
+        if was.relation_id not in tracked and (now := listing.tables.get(was.relation_id))
+        if any(old and new and old != new for old, new in zip(was.columns, now.columns, strict=False))
+    }
 
 
 def _union(*groups: Iterable[Name]) -> tuple[Name, ...]:
