@@ -412,3 +412,33 @@ def test_a_child_stays_with_a_parent_that_swaps_names_with_a_partitioned_table(p
     )
     assert "NO INHERIT" not in replicat.sync().stderr
     assert_twins(replicat)
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TABLE u SET LOGGED; ALTER TABLE u RENAME TO v",
+        "ALTER TABLE u SET LOGGED; ALTER TABLE u RENAME TO v;"
+        " CREATE TABLE u (LIKE v) PARTITION BY LIST (id); ALTER TABLE u ATTACH PARTITION v DEFAULT",
+        "ALTER TABLE u RENAME TO v; CREATE TABLE u (code text PRIMARY KEY); INSERT INTO u VALUES ('a')",
+        "ALTER TABLE w RENAME TO x; ALTER TABLE u RENAME TO w; ALTER TABLE w SET LOGGED",
+        "CREATE SCHEMA s; ALTER TABLE u SET SCHEMA s; ALTER TABLE s.u SET LOGGED",
+    ],
+    ids=["joins", "gives way to its parent", "gives way to another", "chain", "schema"],
+)
+@pytest.mark.newer_target
+def test_a_table_that_only_the_structure_has_shown_is_renamed_before_rows_look_for_it(pg_replicat, migration):
+    replicat = pg_replicat
+    replicat.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE UNLOGGED TABLE w (n int)",
+        "CREATE UNLOGGED TABLE u (id int PRIMARY KEY, n int); INSERT INTO u VALUES (1, 1)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure(TWIN, maps="MAP *.*, TARGET *.*;").sync()
+    oid = replicat.target.value("SELECT 'u'::regclass::oid")
+    name = "SELECT {}::regclass::text"
+    theirs = replicat.source.value("SELECT 'u'::regclass::oid")
+    replicat.source.sql(migration)
+    replicat.sync()
+    assert replicat.target.value(name.format(oid)) == replicat.source.value(name.format(theirs))
+    assert_twins(replicat)

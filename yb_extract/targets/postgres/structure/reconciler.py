@@ -33,6 +33,7 @@ from yb_extract.targets.postgres.structure.matching import HOLDS_DATA, Matching,
 from yb_extract.targets.postgres.structure.members import dropped_attributes
 from yb_extract.targets.postgres.structure.plan import Plan
 from yb_extract.targets.postgres.structure.steps import Hindrance, Step, TargetFacts
+from yb_extract.targets.postgres.structure.unwritten_tables import due_renames
 from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
@@ -120,7 +121,11 @@ class Reconciler:
         """
         started, self.has_run_ddl, self._others = time.monotonic(), False, None
         actual = await self._read(wanted, *filter(None, [previous]))
-        behind = await self._awaiting_names(wanted.source)
+        parents = ParentTables(self._transaction)
+        await parents.read()
+        while wanted.source is facts.reached and await self._rename_unwritten(wanted, actual, parents):
+            self.has_run_ddl, actual = True, await self._read(wanted, *filter(None, [previous]))
+        behind = self._awaiting_names(wanted.source, parents)
         if previous:
             renaming = behind | self._renamed_between(previous.structure, wanted.structure)
             self.links = Matching(self.links, previous, actual, self.followed, renaming).links
@@ -160,13 +165,19 @@ class Reconciler:
             elif step.statements:
                 self.hindrances.setdefault(step.key, Hindrance(step.shown, "it is not as the source has it"))
 
-    async def _awaiting_names(self, source: Structure) -> set[int]:
+    async def _rename_unwritten(
+        self, wanted: WantedStructure, actual: Structure, parents: ParentTables
+    ) -> bool:
+        """Rename the tables that only a structure has shown. Tell whether any has got its new name."""
+        steps = due_renames(self.links, wanted, actual, self._transaction.copies.values(), parents.by_oid)
+        return any([await self._try(step) is None for step in list(steps)])
+
+    def _awaiting_names(self, source: Structure, parents: ParentTables) -> set[int]:
         """Return the OIDs of the target's tables that have yet to get their names in the source's structure.
 
         Among them is one whose name another table has taken, until its source is captured again.
         """
-        parents, copies = ParentTables(self._transaction), self._transaction.copies.values()
-        await parents.read()
+        copies = self._transaction.copies.values()
         oids = {
             oid for oid, one in parents.by_oid.items() if one.target != one.mapped_to and not one.is_dropped
         }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from yb_extract.model.structure import INDEXED, RELATIONS, ROUTINES, TYPES, Kind, SchemaObject
+from yb_extract.model.structure import INDEXED, RELATIONS, ROUTINES, TYPES, Kind, SchemaObject, Structure
 from yb_extract.postgres import sql
 from yb_extract.postgres.structure.alterations import rename
 from yb_extract.postgres.structure.statements import drop
@@ -135,15 +135,17 @@ class Removals:
         claims |= {_slot(o) for o in missing if o.kind in TYPES or self._facts.is_tightening}
         for found in self._left_behind():
             if _slot(found) in claims and _slot(found) not in holders:
-                yield self._rename(found.id, found, replace(found, name=_aside(found.name, found)))
+                yield rename_step(
+                    self._actual, found.id, found, replace(found, name=_aside(found.name, found))
+                )
         current = dict(matching.found)
         for key in sorted(holders[slot] for slot in claims & holders.keys() if slot):
             found = current[key]
             if found.kind is not Kind.TABLE and (key in moves or matching.links[key].is_retired):
                 current[key] = replace(found, name=_aside(found.name, found))
-                yield self._rename(key, found, current[key])
+                yield rename_step(self._actual, key, found, current[key])
         for key, (schema, new) in moves.items():
-            yield self._rename(key, current[key], replace(current[key], schema=schema, name=new))
+            yield rename_step(self._actual, key, current[key], replace(current[key], schema=schema, name=new))
 
     def _left_behind(self) -> Iterator[SchemaObject]:
         """Yield the indexes of the tables that only the target still has. They may have lost their links."""
@@ -166,11 +168,13 @@ class Removals:
         is_renamed = name != (link.source.schema if moves_alone else found.schema, link.source.name)
         return name if is_twin or (was_alike and is_renamed) else None
 
-    def _rename(self, key: str, old: SchemaObject, new: SchemaObject) -> Step:
-        statements = rename(self._actual, old, new)
-        if new.schema != old.schema and (Kind.SCHEMA, "", new.schema, "") not in self._actual.by_key:
-            statements.insert(0, f"CREATE SCHEMA IF NOT EXISTS {sql.name(new.schema)}")
-        return Step("rename", key, old, self._actual.describe(old), tuple(statements))
+
+def rename_step(actual: Structure, key: str, old: SchemaObject, new: SchemaObject) -> Step:
+    """Plan to give one of the target's objects another name, in a schema that is created if need be."""
+    statements = rename(actual, old, new)
+    if new.schema != old.schema and (Kind.SCHEMA, "", new.schema, "") not in actual.by_key:
+        statements.insert(0, f"CREATE SCHEMA IF NOT EXISTS {sql.name(new.schema)}")
+    return Step("rename", key, old, actual.describe(old), tuple(statements))
 
 
 def _unique_on(indexes: list[SchemaObject], columns: frozenset[str]) -> list[SchemaObject]:
