@@ -63,3 +63,28 @@ def test_a_premade_generated_column_with_another_expression_is_not_right(pg_repl
     target.sql("ALTER TABLE t DROP g; ALTER TABLE t ADD g bigint GENERATED ALWAYS AS (n * 2) STORED")
     pg_replicat.sync()
     assert target.sql("SELECT g FROM t") == [(2,)]
+
+
+def change_expression_before_the_first_load(replicat, premade, changes):
+    """The trail has the first expression, but no row is loaded until the source has another."""
+    replicat.source.sql(GENERATED.format("n * 2"), "INSERT INTO t VALUES (1, 'x', 1)")
+    replicat.target.sql(GENERATED.format(premade))
+    replicat.extract.register("INITIALLOAD\nTABLE public.t, COLSEXCEPT (secret);")
+    replicat.source.sql(
+        f"ALTER TABLE t DROP g; {changes} ALTER TABLE t ADD g int GENERATED ALWAYS AS (n * 3) STORED"
+    )
+
+
+@pytest.mark.newer_target
+@pytest.mark.parametrize("changes", ["", "ALTER TABLE t ALTER n TYPE bigint;"], ids=["alone", "with a type"])
+def test_a_premade_generated_column_follows_a_change_before_its_first_load(pg_replicat, changes):
+    change_expression_before_the_first_load(pg_replicat, "n * 2", changes)
+    pg_replicat.sync()
+    assert pg_replicat.target.sql("SELECT g FROM t") == [(3,)]
+
+
+@pytest.mark.newer_target
+def test_an_expression_that_the_source_never_had_is_not_replaced_by_such_a_change(pg_replicat):
+    change_expression_before_the_first_load(pg_replicat, "n * 5", "")
+    assert "has another expression at the source" in pg_replicat.sync(expect=3).stderr
+    assert pg_replicat.target.sql("SELECT g FROM t") == [(5,)]

@@ -14,7 +14,8 @@ from yb_extract.model.structure_text import is_same_sql
 from yb_extract.postgres import sql
 from yb_extract.postgres.structure.statements import create
 from yb_extract.targets.postgres.columns import dependents
-from yb_extract.targets.postgres.columns.obstacles import Obstacles, generated_definition
+from yb_extract.targets.postgres.columns.obstacles import Obstacles
+from yb_extract.targets.postgres.columns.source_objects import generated_definition
 from yb_extract.targets.postgres.columns.state import GeneratedBinding
 from yb_extract.targets.postgres.schema.column_binding import bound_columns
 from yb_extract.targets.postgres.schema.ddl_plan import name_aside
@@ -171,7 +172,9 @@ class GeneratedColumns:
     async def _provide(self, column: SchemaObject) -> None:
         """Add a column, or give it the source's new expression. Another that the DBA gave it is a problem."""
         copy, definition = self._copy, generated_definition(self._source, column)
-        binding = next((b for b in self._bindings if b.name == column.name), None)
+        binding = next((b for b in self._bindings if b.name == column.name), None) or self._bind_outdated(
+            column
+        )
         is_changed = binding and not is_same_sql(binding.definition, definition)
         if is_changed and self._has_inputs(column) and not self._computes(column.name, definition):
             await self._express_anew(column)
@@ -185,12 +188,26 @@ class GeneratedColumns:
             )
             self._transaction.changed.add(copy.source)
         elif self._computes(column.name):
-            new = GeneratedBinding(
-                column.name, column.id, column.columns[0], self._source.generation, definition
-            )
+            new = self._new_binding(column, definition)
             if copy.columns.problems.pop(column.name, None) or new != binding:
                 self._bindings[:] = [*(other for other in self._bindings if other is not binding), new]
                 self._transaction.changed.add(copy.source)
+
+    def _new_binding(self, column: SchemaObject, definition: str) -> GeneratedBinding:
+        return GeneratedBinding(
+            column.name, column.id, column.columns[0], self._source.generation, definition
+        )
+
+    def _bind_outdated(self, column: SchemaObject) -> GeneratedBinding | None:
+        """Bind a premade column that has an earlier expression of the source's, so that it is followed."""
+        if not ((there := self._column(column.name)) and there.is_generated):
+            return None
+        definition = f"{there.type_name} AS {there.expression}"
+        if not self._obstacles.source.has_computed(self._copy, column.name, definition):
+            return None
+        self._bindings.append(binding := self._new_binding(column, definition))
+        self._transaction.changed.add(self._copy.source)
+        return binding
 
     def _computes(self, name: str, definition: str = "") -> bool:
         if not ((there := self._column(name)) and there.is_generated):

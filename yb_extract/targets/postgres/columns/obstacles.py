@@ -28,7 +28,7 @@ from yb_extract.postgres.structure.reader import read_structure
 from yb_extract.postgres.structure.statements import create, drop, run_statement
 from yb_extract.replicat.later_structure import NeedsLaterStructure
 from yb_extract.targets.postgres.columns import dependents, recreation
-from yb_extract.targets.postgres.columns.source_objects import SourceObjects
+from yb_extract.targets.postgres.columns.source_objects import SourceObjects, generated_definition
 from yb_extract.targets.postgres.columns.state import SetAside
 from yb_extract.targets.postgres.connection import Unalterable, is_lasting_refusal, refusal_of
 from yb_extract.targets.postgres.table_state import TableCopy
@@ -41,11 +41,6 @@ log = logging.getLogger(__name__)
 _JUDGING_ROWS = CONSTRAINTS | {Kind.INDEX, Kind.DEFAULT, Kind.IDENTITY}
 """The kinds that the target drops whenever the source does, whatever DDL INCLUDE says."""
 _QUERYING = dependents.VIEWS | ROUTINES | {Kind.RULE, Kind.POLICY}
-
-
-def generated_definition(structure: Structure, column: SchemaObject) -> str:
-    """Return a generated column's type and expression."""
-    return " AS ".join(o.definition for o in [column, *structure.parts(column, Kind.GENERATED)])
 
 
 class Obstacles:

@@ -23,6 +23,11 @@ _GUARDING = VIEWS | ROUTINES | {Kind.POLICY, Kind.RULE}
 """The kinds whose definition decides who can read what. A DBA may have narrowed one under the same name."""
 
 
+def generated_definition(structure: Structure, column: SchemaObject) -> str:
+    """Return a generated column's type and expression."""
+    return " AS ".join(o.definition for o in [column, *structure.parts(column, Kind.GENERATED)])
+
+
 class SourceObjects:
     """The source's newest structure under the target's names, and the objects that it once had."""
 
@@ -63,6 +68,7 @@ class SourceObjects:
             earlier = self._under_target_names(structures.reached) if is_ahead else newest
         if earlier is newest or not newest.generation:
             return
+        self._note_former_expressions(earlier)
         former = [
             subject
             for subject in earlier
@@ -73,10 +79,34 @@ class SourceObjects:
         for subject in former:
             tables = (o.table for o in earlier.with_needs([subject]) if o.table)
             if copy := next((copies[table] for table in tables if table in copies), None):
-                entry, known = FormerObject(earlier.key(subject), subject.definition), copy.columns
-                known.former_objects = [*(o for o in known.former_objects if o != entry), entry]
-                del known.former_objects[:-_MOST_FORMER_OBJECTS]
-                self._transaction.changed.add(copy.source)
+                self._remember(copy, FormerObject(earlier.key(subject), subject.definition))
+
+    def _note_former_expressions(self, earlier: Structure) -> None:
+        """Store what generated columns were, if they have changed or been left out before they were bound.
+
+        A premade table is looked at only when its rows come, and may have the expression of that time. It is
+        stored under the column's name, so that `owns` does not take a column that is left out for dropped.
+        """
+        newest, copies = self.newest, self._transaction.copies.values()
+        for column in (earlier.objects[rule.parent] for rule in earlier if rule.kind is Kind.GENERATED):
+            definition, later = generated_definition(earlier, column), newest.objects.get(column.id)
+            if later and generated_definition(newest, later) == definition:
+                continue
+            for copy in copies:
+                is_its_copy = copy.target and copy.provenance.relation_id == column.relation_id
+                if is_its_copy and all(binding.name != column.name for binding in copy.columns.generated):
+                    self._remember(copy, FormerObject((Kind.COLUMN, column.name), definition))
+
+    def has_computed(self, copy: TableCopy, name: str, definition: str) -> bool:
+        """Tell whether the source's column of this name had this type and expression before it was bound."""
+        former = (o.definition for o in copy.columns.former_objects if o.key == (Kind.COLUMN, name))
+        return any(is_same_sql(text, definition) for text in former)
+
+    def _remember(self, copy: TableCopy, entry: FormerObject) -> None:
+        known = copy.columns
+        known.former_objects = [*(o for o in known.former_objects if o != entry), entry]
+        del known.former_objects[:-_MOST_FORMER_OBJECTS]
+        self._transaction.changed.add(copy.source)
 
     def _copies_by_table(self) -> dict[Name, TableCopy]:
         """Return a copy for each target table, and one of its partitions' for a partitioned one."""
