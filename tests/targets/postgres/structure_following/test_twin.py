@@ -442,3 +442,24 @@ def test_a_table_that_only_the_structure_has_shown_is_renamed_before_rows_look_f
     replicat.sync()
     assert replicat.target.value(name.format(oid)) == replicat.source.value(name.format(theirs))
     assert_twins(replicat)
+
+
+@pytest.mark.parametrize("name", ["u", "v"])
+def test_such_a_table_has_its_new_columns_before_its_first_load(pg_replicat, name):
+    replicat = pg_replicat
+    replicat.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY)",
+        "CREATE UNLOGGED TABLE u (id int PRIMARY KEY, a int, b int, c int)",
+        "INSERT INTO u VALUES (1, 1, 1, 1)",
+    )
+    replicat.extract.register(LOADED)
+    replicat.configure(TWIN).sync()
+    replicat.source.sql(
+        "ALTER TABLE u RENAME a TO renamed; ALTER TABLE u DROP b, ALTER c TYPE text USING 'x';"
+        " ALTER TABLE u ADD added int NOT NULL DEFAULT 4, SET LOGGED"
+        + "; ALTER TABLE u RENAME TO v"
+        * (name == "v")
+    )
+    replicat.sync()
+    replicat.assert_equal(name)
+    assert_twins(replicat)

@@ -169,9 +169,9 @@ class Plan:
         yield from self._loggings()
 
     def _maintained(self) -> set[str]:
-        """Return the ids of the objects that tightening creates."""
+        """Return the ids of the objects that are created by now, whether or not rows need them."""
         if not self._facts.is_tightening:
-            return set()
+            return {id for id in self._created if self._facts.may_change(self._structure.objects[id])}
         links = self._matching.links
         ids = {key for key, link in links.items() if link.is_owed} | self._created
         for key, link in links.items():
@@ -205,14 +205,14 @@ class Plan:
     def _is_changed(self, link: Link, subject: SchemaObject, found: SchemaObject) -> bool:
         """Tell whether a counterpart is to be altered now."""
         kind, is_twin = subject.kind, subject.id in self._created
-        if not (self._facts.is_tightening or kind in TYPES or kind in ROUTINES):
+        if not (self._facts.may_change(subject) or kind in TYPES or kind in ROUTINES):
             return False
         held = self.held(subject)
         if kind is Kind.ENUM:
             return bool(members.add_labels(link.source, held, found))
         if not differs(held, adapted(found, self._facts.dialect)) or link.accepted == digest(held, found):
             return False
-        if is_twin and self._facts.is_tightening:
+        if is_twin and self._facts.may_change(subject):
             return True
         is_followed = is_twin or is_row_rule(subject) or kind in TYPES or kind in ROUTINES
         return is_followed and differs(held, adapted(link.source, self._facts.dialect))

@@ -33,7 +33,7 @@ from yb_extract.targets.postgres.structure.matching import HOLDS_DATA, Matching,
 from yb_extract.targets.postgres.structure.members import dropped_attributes
 from yb_extract.targets.postgres.structure.plan import Plan
 from yb_extract.targets.postgres.structure.steps import Hindrance, Step, TargetFacts
-from yb_extract.targets.postgres.structure.unwritten_tables import due_renames
+from yb_extract.targets.postgres.structure.unwritten_tables import UnwrittenTables
 from yb_extract.targets.postgres.structure.wanted import TABLE_FRAME, WantedStructure
 from yb_extract.targets.postgres.transaction import TargetTransaction
 from yb_extract.trail.state import TableState
@@ -123,7 +123,14 @@ class Reconciler:
         actual = await self._read(wanted, *filter(None, [previous]))
         parents = ParentTables(self._transaction)
         await parents.read()
-        while wanted.source is facts.reached and await self._rename_unwritten(wanted, actual, parents):
+        while wanted.source is facts.reached and not facts.is_tightening:
+            copies = self._transaction.copies.values()
+            unwritten = UnwrittenTables(self.links, wanted, actual, copies, parents.by_oid)
+            if all(
+                [await self._try(step) for step in unwritten.renames()]
+            ):  # none is left, or all are refused
+                facts = facts.with_unwritten(unwritten.alterable())
+                break
             self.has_run_ddl, actual = True, await self._read(wanted, *filter(None, [previous]))
         behind = self._awaiting_names(wanted.source, parents)
         if previous:
@@ -164,13 +171,6 @@ class Reconciler:
                 self.hindrances[step.key] = _refusal(*refused[step.statements])
             elif step.statements:
                 self.hindrances.setdefault(step.key, Hindrance(step.shown, "it is not as the source has it"))
-
-    async def _rename_unwritten(
-        self, wanted: WantedStructure, actual: Structure, parents: ParentTables
-    ) -> bool:
-        """Rename the tables that only a structure has shown. Tell whether any has got its new name."""
-        steps = due_renames(self.links, wanted, actual, self._transaction.copies.values(), parents.by_oid)
-        return any([await self._try(step) is None for step in list(steps)])
 
     def _awaiting_names(self, source: Structure, parents: ParentTables) -> set[int]:
         """Return the OIDs of the target's tables that have yet to get their names in the source's structure.

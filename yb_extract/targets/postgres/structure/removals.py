@@ -57,7 +57,7 @@ class Removals:
             return False
         if found.kind in TABLE_FRAME:
             is_allowed = found.kind not in _PERMISSIONS or _PERMISSIONS[found.kind] in facts.allowed
-            return facts.is_tightening and is_allowed and found.table not in facts.streamed
+            return facts.may_change(found) and is_allowed and found.table not in facts.streamed
         if found.kind in HOLDS_DATA:
             is_set_aside = found.kind in TYPES and found.name == _aside(link.source.name, found)
             is_asked_for = found.kind in self._matching.followed or link.is_made or is_set_aside
@@ -161,7 +161,7 @@ class Removals:
             return None
         if subject.kind in TABLE_FRAME and (subject.table in facts.streamed or found.table in facts.streamed):
             return None
-        if not facts.is_tightening and (subject.parent or subject.kind in (*RELATIONS, Kind.SEQUENCE)):
+        if not facts.may_change(subject) and (subject.parent or subject.kind in (*RELATIONS, Kind.SEQUENCE)):
             return None
         is_twin = key in self._matching.wanted.created and subject.kind is not Kind.EXTENSION
         was_alike = found.name in (link.source.name, _aside(link.source.name, found))

@@ -1,11 +1,11 @@
 """The facts that a plan is made from, and the steps that it consists of."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from yb_extract.model.names import Name
-from yb_extract.model.structure import SchemaObject, Structure
+from yb_extract.model.structure import Kind, SchemaObject, Structure
 from yb_extract.postgres.dialects import Dialect
 
 
@@ -35,6 +35,21 @@ class TargetFacts:
     """The role that we run as, which owns what we create."""
     departed: Collection[Name] = ()
     """The tables that we have kept although their sources have left the trail."""
+    unwritten: Collection[Name] = ()
+    """The tables that we have made from a structure, and that no copy has yet."""
+
+    def with_unwritten(self, names: set[Name]) -> "TargetFacts":
+        """Return the facts with these tables as unwritten, even if a load is on its way to them."""
+        streamed, unready = set(self.streamed) - names, set(self.unready) - names
+        return replace(self, unwritten=names, streamed=streamed, unready=unready)
+
+    def may_change(self, subject: SchemaObject) -> bool:
+        """Tell whether it is time for a change that otherwise waits for tightening.
+
+        A copy takes its table's columns as it finds them, so those of an unwritten table cannot wait.
+        """
+        is_column = subject.kind in (Kind.COLUMN, Kind.GENERATED)
+        return self.is_tightening or (is_column and subject.table in self.unwritten)
 
 
 @dataclass(frozen=True)
