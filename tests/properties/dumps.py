@@ -27,6 +27,12 @@ JOIN pg_class c ON c.oid = attrelid WHERE relkind IN ('r', 'p')
 GROUP BY t.oid HAVING bool_and(relname ~ '^({EXCLUDED})')
 """
 """The types that only excluded tables use. The trail leaves them out, and so does not show their renames."""
+_OF_EXCLUDED_INDEXES = f"""
+SELECT part.relname FROM pg_class part, pg_partition_ancestors(part.oid)
+JOIN pg_class whole ON whole.oid = relid
+WHERE part.relkind IN ('i', 'I') AND whole.relname ~ '^({EXCLUDED})'
+"""
+"""The parts of an excluded index, at any depth. The server names them after their partitions."""
 _OF_SAVED_ROWS = """
 SELECT typname FROM pg_type t JOIN pg_attribute ON atttypid IN (t.oid, typarray)
 JOIN pg_class c ON c.oid = attrelid WHERE relname ~ '^rep1_removed_' AND typname ~ '_old_[0-9]+$'
@@ -76,6 +82,7 @@ def dump_difference(source, target, *, keeps_schemas, may_have_more, former_name
     `former_names` are those of premade types, which the source gave up while the trail could not show it.
     """
     optional = {name for (name,) in (*source.execute(_OF_THE_EXCLUDED), *target.execute(_OF_SAVED_ROWS))}
+    optional |= {name for (name,) in source.execute(_OF_EXCLUDED_INDEXES)}
     optional |= former_names.difference(type_names(source).values())
     expected, found = (_facts(end, keeps_schemas, optional) for end in (source, target))
     lines = [f"- {fact}" for fact in expected - found]

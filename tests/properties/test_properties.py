@@ -51,3 +51,16 @@ def test_the_oracle_notices_sabotage(shared_postgres, tmp_path, steps, finding):
     outcome = run(shared_postgres.url, tmp_path / "home", steps=[*_START, *steps, ["settle", "move"]])
     assert finding in str(outcome.failure)
     assert len(outcome.steps) > len(_START)
+
+
+def test_a_twin_need_not_have_an_index_on_an_excluded_column_at_any_depth(shared_postgres, tmp_path):
+    tree = (
+        "CREATE TABLE t (id int PRIMARY KEY, tag text, ssn text) PARTITION BY HASH (id);"
+        " CREATE TABLE middle PARTITION OF t FOR VALUES WITH (MODULUS 1, REMAINDER 0) PARTITION BY LIST (id);"
+        " CREATE TABLE leaf PARTITION OF middle DEFAULT; CREATE INDEX hidden1 ON t (id) WHERE ssn <> ''"
+    )
+    extract = [*_START[2][:-1], "TABLE public.*, COLSEXCEPT (ssn);"]
+    steps = [_START[0], ["source", tree], extract, _TWIN, *_START[4:]]
+    outcome = run(shared_postgres.url, tmp_path / "home", steps=steps)
+    assert not outcome.failure
+    assert outcome.counts["equal dumps"] == 1
