@@ -301,3 +301,18 @@ def test_a_parent_follows_the_columns_that_changed_as_its_last_partitions_went(p
     pg_replicat.source.sql("DROP TABLE p1; ALTER TABLE p ADD c text; ALTER TABLE p DETACH PARTITION p2")
     pg_replicat.sync()
     assert_same_trees(pg_replicat)
+
+
+@pytest.mark.parametrize("columns", ["LIKE p INCLUDING ALL", "id int PRIMARY KEY, other text"])
+def test_a_parent_makes_way_for_a_load_that_is_ahead_of_the_structure(pg_replicat, columns):
+    replicat, source = pg_replicat, pg_replicat.source
+    start_with(replicat, *PAIR)
+    source.sql(
+        f"CREATE TABLE t ({columns}); INSERT INTO t VALUES (1), (7)",
+        "ALTER TABLE p RENAME TO former; ALTER TABLE t RENAME TO p",
+    )
+    with source.connect(autocommit=False) as reader:
+        reader.execute("LOCK pg_description")  # which only a reading of the structure needs
+        replicat.extract.catch_up()
+    replicat.sync()
+    assert_same_trees(replicat)

@@ -72,7 +72,7 @@ class ParentDdl:
         for record in sorted(self._parents.by_oid.values(), key=lambda record: is_waiting(record.target)):
             if table := structure.objects.get(record.id):
                 await self._follow_name(record, table.qualified_name)
-            elif record.is_dropped and self._has_writer(record.target):
+            if self._has_lost_its_name(record) and self._has_writer(record.target):
                 await self._renames.vacate(record.target)
         known = {record.id for record in self._parents.by_oid.values()}
         missing = {
@@ -111,6 +111,15 @@ class ParentDdl:
             if not refusal:
                 message = "%s is kept as %s, with its partitions and views, since its MAP now derives a table"
                 log.warning(message, display_name(*name), display_name(*record.target))
+
+    def _has_lost_its_name(self, record: ParentTable) -> bool:
+        """Tell whether a parent is dropped, or is partitioned and a new table with rows has its name.
+
+        That table's load may come ahead of the structure that shows where the parent went.
+        """
+        copy, table = self._tables.copies.get(record.source), self._transaction.tables.get(record.target)
+        is_taken = copy and copy.state != TableState.NOT_CAPTURED and not copy.table_oid
+        return record.is_dropped or bool(is_taken and record.id and table and table.is_partitioned)
 
     def _has_writer(self, target: Name) -> bool:
         return any(copy.state != TableState.NOT_CAPTURED for copy in self._tables.copies_at(target))
