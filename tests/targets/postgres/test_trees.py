@@ -316,3 +316,19 @@ def test_a_parent_makes_way_for_a_load_that_is_ahead_of_the_structure(pg_replica
         replicat.extract.catch_up()
     replicat.sync()
     assert_same_trees(replicat)
+
+
+@pytest.mark.newer_target
+def test_a_parent_loses_an_expression_that_was_dropped_as_its_partitions_were_replaced(pg_replicat):
+    start_with(
+        pg_replicat,
+        "CREATE TABLE p (id int PRIMARY KEY, g int GENERATED ALWAYS AS (id * 2) STORED)"
+        " PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p DEFAULT",
+        lines="",
+    )
+    pg_replicat.source.sql(
+        "ALTER TABLE p ALTER g DROP EXPRESSION; CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2)",
+        "DROP TABLE p1; INSERT INTO p VALUES (2, 7)",
+    )
+    pg_replicat.sync()
+    pg_replicat.assert_equal("p")

@@ -13,10 +13,19 @@ from yb_extract.targets.postgres.schema.table_definition import TableDefinition
 from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
 
 _NO_COLUMN = ("", "", ())
+_EXPRESSION = "expression"
+"""Stands among the needs of a column that the source generates, unlike one that only the DBA has so."""
 
 
 def of_source(structure: Structure, table: SchemaObject) -> Columns:
-    return {c.columns[0]: (c.name, c.definition, c.needs) for c in structure.parts(table, Kind.COLUMN)}
+    return {
+        c.columns[0]: (
+            c.name,
+            c.definition,
+            c.needs + (_EXPRESSION,) * len(structure.parts(c, Kind.GENERATED)),
+        )
+        for c in structure.parts(table, Kind.COLUMN)
+    }
 
 
 def changes(
@@ -50,13 +59,25 @@ def changes(
         del columns[name]
     while old := next((old for old, new in moves.items() if old in columns and new not in columns), ""):
         rename(old, moves.pop(old))
-    for number, (name, type_name, _) in wanted.items():
+    for number, (name, type_name, needs) in wanted.items():
+        is_now_plain = _EXPRESSION in recorded.get(number, _NO_COLUMN)[2] and _EXPRESSION not in needs
+        if is_now_plain and name in columns and columns[name].is_generated:
+            clauses.append(f"ALTER {sql.name(name)} DROP EXPRESSION")
         if name not in columns:
             if name in definition.columns and former[name] != name:
                 clauses.append(f"ADD {sql.name(name)} {definition.columns[name]}")
-        elif is_empty and recorded.get(number) != wanted[number] and columns[name].type_name != type_name:
+        elif (
+            is_empty
+            and _differs(recorded.get(number), wanted[number])
+            and columns[name].type_name != type_name
+        ):
             clauses.append(f"ALTER {sql.name(name)} TYPE {type_name} USING NULL")
     return [f"ALTER TABLE {table.sql_name} {clause}" for clause in clauses]
+
+
+def _differs(was: tuple[str, str, tuple[str, ...]] | None, now: tuple[str, str, tuple[str, ...]]) -> bool:
+    """Tell whether a column has another name or type than in the record."""
+    return not was or was[:2] != now[:2] or {*was[2], _EXPRESSION} != {*now[2], _EXPRESSION}
 
 
 def _is_computed_otherwise(column: TargetColumn, definition: TableDefinition) -> bool:
