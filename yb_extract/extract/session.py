@@ -84,7 +84,7 @@ class Session:
         self.publisher = Publisher(recorder, eligibility, server)
         self._trail = group.trail
         self._withheld = withheld = read_withheld(group.trail)
-        eligibility.tracker.guard_for_readers(withheld)
+        eligibility.tracker.moves.guard_for_readers(withheld)
         self._relations = relations = RelationCache(states, eligibility, self.publisher.why_unpublished)
         catalog = eligibility.open_catalog()
         self.poller = poller = CatalogPoller(
@@ -95,7 +95,7 @@ class Session:
             [*eligibility.exclusions.patterns, *withheld],
             self.heartbeat,
             recorder,
-            eligibility.tracker.lies_under,
+            eligibility.tracker.moves.lies_under,
         )
         self._label_checker = LabelChecker(group.trail, states, barrier, poller)
 

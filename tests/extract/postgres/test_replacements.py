@@ -192,3 +192,18 @@ def test_tables_that_swap_names_need_not_have_each_others_listed_columns(postgre
     pg_extract.run("table add", "public.b")
     pg_extract.catch_up()
     assert pg_extract.copies()["public", "b"].rows() == [{"id": "2"}]
+
+
+def test_a_parent_that_has_lost_its_partitions_is_not_new(postgres, pg_extract):
+    postgres.sql(
+        "CREATE TABLE k (id int PRIMARY KEY); CREATE TABLE o (id int PRIMARY KEY, total int, card text)",
+        "CREATE TABLE p (id int PRIMARY KEY, total int, fee int, card text) PARTITION BY RANGE (id)",
+        "CREATE TABLE p1 PARTITION OF p DEFAULT",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE public.*, COLSEXCEPT (card);").catch_up()
+    for step in ("DROP TABLE p1", "DROP TABLE o", "CREATE TABLE p2 PARTITION OF p DEFAULT"):
+        postgres.sql(step)
+        pg_extract.catch_up()
+    postgres.sql("INSERT INTO p VALUES (1, 2, 3, 'secret')")
+    pg_extract.catch_up()
+    assert pg_extract.copies()["public", "p2"].rows() == [{"id": "1", "total": "2", "fee": "3"}]

@@ -62,7 +62,7 @@ class Eligibility:
             None if for_new_slot else self._streamed_partitions,
             self.settings.filter_tables,
             on_listing=self.tracker.follow,
-            lists_columns=self.tracker.is_guarding,
+            lists_columns=self.tracker.moves.is_guarding,
         )
 
     def rule(self, lineage: Sequence[Name]) -> TableRule | None:

@@ -19,11 +19,11 @@ from yb_extract.extract.schema.definition_writer import (
     successor,
 )
 from yb_extract.extract.schema.eligibility import NO_COLUMNS, Eligibility
+from yb_extract.extract.schema.lookalike_parents import rewritten_columns
 from yb_extract.extract.schema.padding import padding_of
 from yb_extract.extract.schema.reading_reconciler import ReadingReconciler
 from yb_extract.extract.schema.renames import Lineage, Renames
 from yb_extract.extract.schema.row_rules import RowRule
-from yb_extract.extract.schema.unannounced_moves import rewritten_columns
 from yb_extract.extract.table_states import TableStates
 from yb_extract.mapping.masks import RowMasks
 from yb_extract.model.causes import GapCause
@@ -73,7 +73,7 @@ class RelationCache:
 
     def may_have_had_parent(self, relation_id: int, ahead: CatalogTable | None) -> bool:
         """Whether a captured table may have joined a parent and left it. Only a new listing has a new one."""
-        known = self._states.tables.get(relation_id) if self._tracker.is_guarding else None
+        known = self._states.tables.get(relation_id) if self._tracker.moves.is_guarding else None
         return bool(known and (not ahead or rewritten_columns(known, ahead)))
 
     def reconcile(self, wire: Relation, ahead: CatalogTable | None, xid: int, *, is_trusted: bool) -> None:
@@ -86,7 +86,7 @@ class RelationCache:
         self.is_filter[wire.relation_id] = self._eligibility.filters(lineage)
         if ahead and self._tracker.note_streamed_name(ahead, lineage[0]):
             self._writer.store_choices()
-        later = self._tracker.unannounced_names(known, found, ahead) if known else UnannouncedNames()
+        later = self._tracker.moves.names(known, found, ahead) if known else UnannouncedNames()
         if ahead and self._tracker.note_possible_names(ahead, later):
             self._writer.store_choices()
         is_renamed = known and known.name != lineage[0]
@@ -122,7 +122,7 @@ class RelationCache:
 
     def _tell_readers(self, relation_id: int, later: UnannouncedNames) -> Table:
         """Write the table's unannounced names, if a reader keeps something back under one of them."""
-        names = later if self._tracker.withheld_by_readers.matching(later.all) else None
+        names = later if self._tracker.moves.withheld_by_readers.matching(later.all) else None
         table = self._states.tables[relation_id]
         if names == table.unannounced:
             return table
@@ -280,7 +280,7 @@ class RelationCache:
     def retire_under(self, ids: Collection[int]) -> None:
         """Retire the tables of these schemas and parents. They join again at a catalog reading."""
         for table in list(self._states.tables.values()):
-            if self._tracker.lies_under(table, ids):
+            if self._tracker.moves.lies_under(table, ids):
                 self._writer.leave(table, *_UNSEEN_RENAME)
         self._writer.store_aliases()
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from yb_extract.extract.schema.copy_finder import CopyFinder, TrackedTables
 from yb_extract.extract.schema.exclusions import Exclusions
 from yb_extract.extract.schema.projection import Obstacle
-from yb_extract.extract.schema.unannounced_moves import LookalikeParents, names_by_oid
-from yb_extract.model.layout import Layout, display_name
-from yb_extract.model.names import Name, PatternSet, TablePattern
+from yb_extract.extract.schema.unannounced_moves import UnannouncedMoves
+from yb_extract.model.layout import display_name
+from yb_extract.model.names import Name, PatternSet
 from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Choices, Table, TableTracking, TrackedTable, TrailState
@@ -44,13 +44,15 @@ class TableTracker:
         self._settled = {*lineages, *(t.relation_id for t in state.departed.values() if t.layout.columns)}
         """The tables that are not new to the capture, since they are or were captured."""
         self._settled.update(id for table in captured for id in table.fingerprint.parent_ids)
+        self._settled.update(
+            t.relation_id for t in state.structure.tables.values() if t.definition
+        )  # parents
         self._captured_names = {name for lineage in lineages.values() for name in lineage}
         self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
         self._may_have_forgotten = state.may_have_forgotten
-        self._parents = LookalikeParents()
-        self.withheld_by_readers = PatternSet(())
         self._first_tables = list(map(_from_trail, captured))
+        self.moves = UnannouncedMoves(exclusions, self._first_tables)
         self._copies = CopyFinder(exclusions, choices.following.dropped)
         for table in self._first_tables:
             if not exclusions.excluded_among(table.was):
@@ -71,43 +73,6 @@ class TableTracker:
     def listed_lineage(self, table: Table) -> tuple[Name, ...] | None:
         """Return the table's name and its parents' names in the last listing, if that had the table."""
         return self._listing.lineages.get(table.relation_id) if self._listing else None
-
-    def unannounced_names(
-        self, known: Table, streamed: Layout, ahead: CatalogTable | None
-    ) -> UnannouncedNames:
-        """Return the names that the table's next rows may have been written under."""
-        if not (listing := self._listing):
-            return UnannouncedNames()
-        names = names_by_oid(known, streamed.qualified_name, ahead, listing, self._schemas)
-        if ahead:
-            return names | self._parents.of_existing(known, ahead, listing)
-        return (
-            names
-            if self._selection.names(known.lineage)
-            else names | self._parents.of_dropped(known, streamed, listing)
-        )
-
-    def guard_for_readers(self, patterns: Iterable[TablePattern]) -> None:
-        """Take the patterns under which a Replicat keeps something back. Call it before the first listing."""
-        self.withheld_by_readers = PatternSet(patterns)
-        self._note_readers_parents(self._first_tables)
-
-    def _note_readers_parents(self, tables: Iterable[TrackedTable | ListedTable]) -> None:
-        for table in tables if self.withheld_by_readers.patterns else ():
-            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name))
-
-    @property
-    def is_guarding(self) -> bool:
-        """Whether the Extract or a Replicat leaves anything out."""
-        return self._exclusions.is_used or bool(self.withheld_by_readers.patterns)
-
-    def lies_under(self, table: Table, ids: Collection[int]) -> bool:
-        """Whether one of these OIDs is that of the table's schema, of a parent, or of a parent's schema."""
-        if not (listing := self._listing):
-            return False
-        above = set(listing.with_ancestors([table.relation_id]))
-        schema_ids = {listing.schemas.get(listing.tables[id].schema) for id in above}
-        return not {*above, *schema_ids, table.fingerprint.schema_id}.isdisjoint(ids)
 
     def is_newly_excluded(self, table: Table) -> bool:
         """Whether a line that the last session lacked excludes the table, as the last listing has it."""
@@ -178,8 +143,7 @@ class TableTracker:
 
     def note_unseen_parents(self, known: Table, entry: CatalogTable) -> bool:
         """Record the parents that a captured table may have had since its reading. True if any is new."""
-        names = self._parents.of_existing(known, entry, self._listing or CatalogListing())
-        return self.note_possible_names(entry, names)
+        return self.note_possible_names(entry, self.moves.unseen_parents(known, entry))
 
     def note_possible_names(self, entry: CatalogTable, names: UnannouncedNames) -> bool:
         """Record the restricted names that the table may have been under, and is not now. True if any is new.
@@ -211,7 +175,7 @@ class TableTracker:
         earlier = self._listing.tables.values() if self._listing else self._first_tables
         unseen = listing.tables.keys() - (self._listing.tables if self._listing else ())
         self._listing, self._database = listing, listing.database
-        self._note_readers_parents(listing.tables.values())
+        self.moves.follow(listing)
         if not (self._exclusions.is_used or self._chosen or self._tables or self._schemas):
             return
         remembered = self._tables if is_same_database else {}
@@ -259,6 +223,7 @@ class TableTracker:
         renamed = {(id, name) for id, name in self._schemas if id in ids and listing.schemas.get(name) != id}
         watched = {(id, name) for name, id in listing.schemas.items() if self._exclusions.is_used}
         self._schemas, self._former_schemas = renamed | watched, {}
+        self.moves.schemas = self._schemas
         for schema_id, name in renamed:
             if name not in listing.schemas:
                 self._former_schemas.setdefault(schema_id, []).append(name)
@@ -319,8 +284,7 @@ class TableTracker:
         self._selection.chosen = self._chosen | self._never_captured
         self._barred, self._projections.lenders = {}, {}
         for relation_id, table in self._tables.items():
-            names = list(filter(self._exclusions.is_restricted, (*table.was, *table.child_of)))
-            self._parents.note(table, names)
+            self.moves.note_history(table)
             lineage = (self._listing and self._listing.lineage(relation_id)) or (table.name,)
             if self._listing and (name := self._exclusions.barred_as(table, lineage)):
                 self._barred[relation_id] = name

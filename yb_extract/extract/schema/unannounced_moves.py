@@ -4,111 +4,94 @@ The server announces neither the rename of a schema or a parent, nor ATTACH PART
 that its rows are read, the table may have moved on again, or been dropped.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from yb_extract.extract.schema.lookalike_tables import Shape, has_data, shape
+from yb_extract.extract.schema.exclusions import Exclusions
+from yb_extract.extract.schema.lookalike_parents import LookalikeParents
 from yb_extract.model.layout import Layout
-from yb_extract.model.names import Name
+from yb_extract.model.names import Name, PatternSet, TablePattern
 from yb_extract.model.records import UnannouncedNames
 from yb_extract.postgres.catalog.tables import CatalogListing, CatalogTable, ListedTable
 from yb_extract.trail.state import Table, TrackedTable
 
 
-def names_by_oid(
-    known: Table,
-    streamed: Name,
-    ahead: CatalogTable | None,
-    listing: CatalogListing,
-    schemas: Collection[tuple[int, str]],
-) -> UnannouncedNames:
-    """Return the new names of the schemas and parents that a table had at its last reading, or has now.
+class UnannouncedMoves:
+    """Answers by the last catalog listing. `TableTracker` supplies that, and the tables' histories."""
 
-    `ahead` is None for a dropped table. `schemas` has the past and present names of each schema.
-    """
-    was, schema_id = streamed[0], known.fingerprint.schema_id
-    if schema_id and was == known.name[0]:
-        later = [listing.schema_names.get(schema_id, was)]
-    else:  # the stream has moved it, perhaps to a schema that no listing has had under that name
-        later = [listing.schema_names.get(id, was) for id, name in schemas if name == was]
-        if ahead and was in listing.schemas:
-            later = [name for name in later if name == ahead.name[0]]
-        elif ahead:
-            later.append(ahead.name[0])
-    parent_ids = filter(listing.tables.__contains__, known.fingerprint.parent_ids)
-    parents = [*(ahead.lineage[1:] if ahead else ()), *(n for id in parent_ids for n in listing.lineage(id))]
-    inherited_ids = (*known.fingerprint.inherited_ids, *(ahead.fingerprint.inherited_ids if ahead else ()))
-    ancestors = [listing.tables[id].name for id in listing.with_ancestors(inherited_ids)]
-    return UnannouncedNames(
-        _others([(schema, streamed[1]) for schema in later], [streamed]),
-        _others(parents, known.partition_of),
-        _others(ancestors, ()),
-    )
+    def __init__(self, exclusions: Exclusions, captured: Collection[TrackedTable]) -> None:
+        self._exclusions, self._first_tables = exclusions, captured
+        self._listing = CatalogListing()
+        self._parents = LookalikeParents()
+        self.withheld_by_readers = PatternSet(())
+        self.schemas: Collection[tuple[int, str]] = ()
+        """The past and present names of each schema."""
 
+    @property
+    def is_guarding(self) -> bool:
+        """Whether the Extract or a Replicat leaves anything out."""
+        return self._exclusions.is_used or bool(self.withheld_by_readers.patterns)
 
-class LookalikeParents:
-    """The tables with something left out, by their columns, as any may take a partition or a child.
+    def guard_for_readers(self, patterns: Iterable[TablePattern]) -> None:
+        """Take the patterns under which a Replicat keeps something back. Call it before the first listing."""
+        self.withheld_by_readers = PatternSet(patterns)
+        self._note_readers_parents(self._first_tables)
 
-    A partition has the very columns of its parent, and an inheritance child has all of them.
-    """
+    def follow(self, listing: CatalogListing) -> None:
+        self._listing = listing
+        self._note_readers_parents(listing.tables.values())
 
-    def __init__(self) -> None:
-        self._partitioned = defaultdict[Shape, set[Name]](set)
-        self._plain = defaultdict[int, set[tuple[Shape, Name]]](set)
+    def _note_readers_parents(self, tables: Iterable[TrackedTable | ListedTable]) -> None:
+        for table in tables if self.withheld_by_readers.patterns else ():
+            self._parents.note(table, [table.name] * self.withheld_by_readers.matches(table.name))
 
-    def note(self, table: TrackedTable | ListedTable, names: Collection[Name]) -> None:
-        """Note a table under those of its names that something is left out of."""
-        if names and table.is_partitioned:
-            self._partitioned[shape(table.columns)].update(names)
-        elif names and has_data(columns := shape(table.columns)):
-            self._plain[table.relation_id].update((columns, name) for name in names)
+    def note_history(self, table: TrackedTable) -> None:
+        self._parents.note(table, list(filter(self._exclusions.is_restricted, table.was + table.child_of)))
 
-    def of_existing(self, known: Table, entry: CatalogTable, listing: CatalogListing) -> UnannouncedNames:
-        """Return the parents that a table may have joined and left since its last reading.
+    def names(self, known: Table, streamed: Layout, ahead: CatalogTable | None) -> UnannouncedNames:
+        """Return the names that a table's next rows may have been written under."""
+        names = self._by_oid(known, streamed.qualified_name, ahead)
+        if ahead:
+            return names | self.unseen_parents(known, ahead)
+        if self._exclusions.selection.names(known.lineage):
+            return names
+        return names | self._parents.of_dropped(known, streamed, self._listing)
 
-        Each of those steps writes the catalog rows of all the columns that it has in common with the parent.
-        An ordinary ALTER may write some too, so an inheritance parent must also show that it has had a child.
-        """
-        writers = set(known.fingerprint.column_writers)
-        if not writers or entry.lineage[1:] != known.partition_of:
-            return UnannouncedNames()
-        now = shape([*(column.name for column in entry.columns), *entry.generated])
-        is_all_written = writers.isdisjoint(entry.fingerprint.column_writers)
-        parents = self._partitioned_like([_columns(known), now] if is_all_written else [])
-        written = rewritten_columns(known, entry)
-        has_other_parents = entry.fingerprint.inherited_ids != known.fingerprint.inherited_ids
-        if not written or known.partition_of or has_other_parents:
-            return UnannouncedNames(parents=parents)
-        ids = listing.possible_parent_ids - {known.relation_id}
-        return UnannouncedNames((), parents, self._plain_within([written | shape(entry.generated)], ids))
+    def unseen_parents(self, known: Table, entry: CatalogTable) -> UnannouncedNames:
+        return self._parents.of_existing(known, entry, self._listing)
 
-    def of_dropped(self, known: Table, streamed: Layout, listing: CatalogListing) -> UnannouncedNames:
-        """Return the parents that a table may have joined before it was dropped.
+    def _by_oid(self, known: Table, streamed: Name, ahead: CatalogTable | None) -> UnannouncedNames:
+        """Return the new names of the schemas and parents that a table had at its last reading, or has."""
+        listing, was, schema_id = self._listing, streamed[0], known.fingerprint.schema_id
+        if schema_id and was == known.name[0]:
+            later = [listing.schema_names.get(schema_id, was)]
+        else:  # the stream has moved it, perhaps to a schema that no listing has had under that name
+            later = [listing.schema_names.get(id, was) for id, name in self.schemas if name == was]
+            if ahead and was in listing.schemas:
+                later = [name for name in later if name == ahead.name[0]]
+            elif ahead:
+                later.append(ahead.name[0])
+        parent_ids = filter(listing.tables.__contains__, known.fingerprint.parent_ids)
+        parents = [
+            *(ahead.lineage[1:] if ahead else ()),
+            *(n for id in parent_ids for n in listing.lineage(id)),
+        ]
+        inherited_ids = (
+            *known.fingerprint.inherited_ids,
+            *(ahead.fingerprint.inherited_ids if ahead else ()),
+        )
+        ancestors = [listing.tables[id].name for id in listing.with_ancestors(inherited_ids)]
+        return UnannouncedNames(
+            _others([(schema, streamed[1]) for schema in later], [streamed]),
+            _others(parents, known.partition_of),
+            _others(ancestors, ()),
+        )
 
-        A partition is taken to have stayed one, since dropping those is routine.
-        """
-        if known.partition_of:
-            return UnannouncedNames()
-        shapes = [_columns(known), shape([*streamed.column_names, *known.layout.generated])]
-        ancestors = self._plain_within(shapes, listing.former_parent_ids)
-        return UnannouncedNames((), self._partitioned_like(shapes), ancestors)
-
-    def _partitioned_like(self, shapes: list[Shape]) -> tuple[Name, ...]:
-        return _others((name for columns in shapes for name in self._partitioned.get(columns, ())), ())
-
-    def _plain_within(self, shapes: list[Shape], ids: Iterable[int]) -> tuple[Name, ...]:
-        forms = (form for id in ids for form in self._plain.get(id, ()))
-        return _others((name for columns, name in forms if any(map(columns.issubset, shapes))), ())
-
-
-def rewritten_columns(known: Table, entry: CatalogTable) -> Shape:
-    """Return the columns that a table had at its last reading, and whose catalog rows were written since."""
-    old = {"", *known.fingerprint.column_writers}
-    return _columns(known) & shape(column.name for column in entry.columns if column.writer not in old)
-
-
-def _columns(known: Table) -> Shape:
-    return shape([*(known.source or known.layout).column_names, *known.layout.generated])
+    def lies_under(self, table: Table, ids: Collection[int]) -> bool:
+        """Whether one of these OIDs is that of the table's schema, of a parent, or of a parent's schema."""
+        listing = self._listing
+        above = set(listing.with_ancestors([table.relation_id]))
+        schema_ids = {listing.schemas.get(listing.tables[id].schema) for id in above}
+        return not {*above, *schema_ids, table.fingerprint.schema_id}.isdisjoint(ids)
 
 
 def _others(names: Iterable[Name], known: Collection[Name]) -> tuple[Name, ...]:
