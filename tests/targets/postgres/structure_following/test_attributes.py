@@ -276,3 +276,35 @@ def test_an_attribute_gets_no_type_that_changes_the_dbas_values(pg_replicat):
     assert replicat.target.value("DELETE FROM own WHERE x = 1 RETURNING y::text") == "2.5"
     replicat.sync()
     assert replicat.target.value("SELECT pg_typeof(y)::text FROM own") == "integer"
+
+
+@pytest.mark.parametrize("columns", ["", "y numeric"])
+def test_an_attribute_gets_no_type_that_changes_values_in_a_typed_tables_descendant(pg_replicat, columns):
+    replicat = pg_replicat
+    replicat.source.sql("CREATE TYPE pair AS (x int, y numeric)", TYPED)
+    replicat.extract.register(LOADED)
+    replicat.configure("DDL INCLUDE ALL").sync()
+    replicat.target.sql(
+        "CREATE TABLE own OF pair; CREATE TABLE child () INHERITS (own)",
+        f"CREATE TABLE heir ({columns}) INHERITS (child); INSERT INTO heir VALUES (1, 2.5), (2, 7)",
+    )
+    replicat.source.sql("ALTER TYPE pair ALTER ATTRIBUTE y TYPE int CASCADE")
+    assert "public.heir has rows that the Replicat did not write" in replicat.sync(expect=3).stderr
+    assert replicat.target.value("DELETE FROM heir WHERE x = 1 RETURNING y::text") == "2.5"
+    replicat.sync()
+    assert replicat.target.value("SELECT pg_typeof(y)::text FROM heir") == "integer"
+
+
+def test_an_attribute_is_dropped_if_a_descendant_keeps_the_column_as_its_own(pg_replicat):
+    replicat = pg_replicat
+    replicat.source.sql("CREATE TYPE pair AS (x int, y numeric)")
+    replicat.extract.register(LOADED)
+    replicat.configure("DDL INCLUDE ALL\nALLOW DROPCOLUMN").sync()
+    replicat.target.sql(
+        "CREATE TABLE own OF pair; CREATE TABLE heir (y numeric) INHERITS (own)",
+        "INSERT INTO heir VALUES (1, 2.5)",
+    )
+    replicat.source.sql("ALTER TYPE pair DROP ATTRIBUTE y")
+    replicat.sync()
+    assert replicat.columns("own") == "x integer"
+    assert replicat.target.value("SELECT y::text FROM heir") == "2.5"

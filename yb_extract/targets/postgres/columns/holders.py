@@ -20,8 +20,12 @@ class Holder(Struct, frozen=True):
     table_oid: int
     column: str
     attnum: int
-    place: Literal["whole", "nested", "typed"]
-    """Whether the type is its whole value or nested in that, or the column is a typed table's attribute."""
+    place: Literal["whole", "nested", "typed", "redeclared"]
+    """Whether the type is its whole value or nested in that, or the column is one of the type's attributes.
+
+    An attribute is `typed` in a typed table and its descendants. It is `redeclared` in a descendant that also
+    defines the column itself, where it takes the attribute's new type but outlasts its drop.
+    """
     description: str
     is_in_view: bool
 
@@ -33,20 +37,28 @@ async def find_holders(transaction: TargetTransaction, type_oid: str) -> list[Ho
     """
     used = f"SELECT DISTINCT atttypid, atttypid, -1 FROM pg_attribute WHERE atttypid >= {FIRST_USER_OID}"
     holders = await transaction.connection.fetch(
-        f"""{with_type_parts(used)}
+        f"""{with_type_parts(used)}, family(id) AS (
+                SELECT oid FROM pg_class WHERE reloftype = {type_oid}
+                UNION SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = id
+            ), attributes AS (
+                SELECT id, attname FROM family, pg_attribute JOIN pg_class c ON c.oid = attrelid
+                WHERE reltype = {type_oid}
+            )
             SELECT json_build_array(nspname, relname) AS "table", c.oid::bigint AS table_oid,
                    attname AS "column", attnum,
-                   CASE {type_oid} WHEN reloftype THEN 'typed' WHEN atttypid THEN 'whole' ELSE 'nested' END
-                       AS place,
+                   CASE WHEN reloftype = {type_oid} THEN 'typed'
+                        WHEN (c.oid, attname) IN (TABLE attributes)
+                            THEN CASE WHEN attislocal THEN 'redeclared' ELSE 'typed' END
+                        WHEN atttypid = {type_oid} THEN 'whole' ELSE 'nested' END AS place,
                    pg_describe_object('pg_class'::regclass, c.oid, attnum) AS description,
                    relkind = 'm' AS is_in_view
             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
             WHERE (relkind = 'r' OR relkind = 'm' AND relispopulated)
               AND relpersistence <> 't' AND nspname <> '{SCHEMA}'
-              AND (reloftype = {type_oid} OR atttypid IN (
+              AND ((c.oid, attname) IN (TABLE attributes) OR atttypid IN (
                   SELECT whole FROM parts WHERE type = {type_oid}
-                      OR type IN (SELECT reltype FROM pg_class WHERE reloftype = {type_oid})))
+                      OR type IN (SELECT reltype FROM pg_class WHERE oid IN (TABLE family))))
             ORDER BY c.oid, attnum""",
         Holder,
     )

@@ -79,15 +79,15 @@ async def find_attribute_loss(
 def _values_at_stake(holder: Holder, found: SchemaObject, wanted: SchemaObject) -> Iterator[tuple[str, str]]:
     """Yield each attribute that a holder may lose values of, with a condition for the rows that would.
 
-    The server retypes an attribute only if all its holders are typed tables.
+    The server retypes an attribute only if all its holders are typed tables and their descendants.
     """
-    value = sql.name(holder.column)
+    value, is_attribute = sql.name(holder.column), holder.place in ("typed", "redeclared")
     for attribute in dropped_attributes(found, wanted):
-        if holder.place != "typed" or holder.column == attribute:
+        if not is_attribute or (holder.place == "typed" and holder.column == attribute):
             # Inside an array or another type, any value counts as one that has the attribute.
             part = f"({value}).{sql.name(attribute)}" if holder.place == "whole" else value
             yield attribute, f"num_nulls({part}) = 0"
-    if holder.place == "typed" and (types := retyped_attributes(found, wanted).get(holder.column)):
+    if is_attribute and (types := retyped_attributes(found, wanted).get(holder.column)):
         yield holder.column, _is_changed_by_cast(value, *types)
 
 
