@@ -18,7 +18,7 @@ from yb_extract.targets.postgres.apply.row_checksum import RowChecksum
 from yb_extract.targets.postgres.columns import dependents
 from yb_extract.targets.postgres.columns.obstacles import Obstacles
 from yb_extract.targets.postgres.connection import Unalterable, run_ddl
-from yb_extract.targets.postgres.load import checksum_checks, paging, staging
+from yb_extract.targets.postgres.load import checksum_checks, paging, staging, summing
 from yb_extract.targets.postgres.schema.ddl_plan import Retype
 from yb_extract.targets.postgres.table_state import TableCopy
 from yb_extract.targets.postgres.target_table import TargetColumn, TargetTable
@@ -77,6 +77,13 @@ def _narrow_identity(copy: TableCopy, retype: Retype) -> None:
             item.objects[item.id] = replace(identity, options=identity.options | bounds)
 
 
+def _has_own_columns_and_no_key(copy: TableCopy, table: TargetTable) -> bool:
+    """Tell whether a table has values that outlast a load only in the rows that are still equal."""
+    return not copy.layout.key and any(
+        not column.is_generated and column.attnum not in copy.written_columns for column in table.columns
+    )
+
+
 class Retyping:
     """Runs one session's changes of type. The caller puts back what they have set aside."""
 
@@ -100,7 +107,8 @@ class Retyping:
         if retype.was.is_identity:  # which allows no NULL
             await self._set_aside(copy, table, retype.was, _IDENTITY)
         _narrow_identity(copy, retype)
-        if self._has_own_columns_and_no_key(table) and await self._cast_some(copy, table, retype, collate):
+        needs_equal_rows = any(_has_own_columns_and_no_key(*one) for one in self._transaction.members(table))
+        if needs_equal_rows and await self._cast_some(copy, table, retype, collate, refusal):
             return
         if await self.alter(copy, table, retype.was, retype.type_name, retype.emptying(collate)) is None:
             return
@@ -114,17 +122,15 @@ class Retyping:
         if refusal := await self.alter(copy, table, retype.was, retype.type_name, retype.casting(collate)):
             raise refusal
 
-    def _has_own_columns_and_no_key(self, table: TargetTable) -> bool:
-        """Tell whether the family has values that outlast a load only in the rows that are still equal."""
-        return any(
-            not column.is_generated and column.attnum not in copy.written_columns
-            for copy, member in self._transaction.members(table)
-            if not copy.layout.key
-            for column in member.columns
-        )
+    async def _cast_some(
+        self, copy: TableCopy, table: TargetTable, retype: Retype, collate: str, cause: Unalterable
+    ) -> bool:
+        """Cast the values that the new type takes, and return whether that worked.
 
-    async def _cast_some(self, copy: TableCopy, table: TargetTable, retype: Retype, collate: str) -> bool:
-        """Cast the values that the new type takes, and set the others to NULL. Return whether that worked."""
+        A table with no key and with columns of its own loses the other rows, since with a NULL the load could
+        not tell them from rows that always had one. In its relatives the other values become NULL.
+        `cause` is why the plain cast failed. Unless that is about a row, no row is removed.
+        """
         body = (
             f"BEGIN PERFORM $1::{retype.type_name}; RETURN true; "
             "EXCEPTION WHEN data_exception OR integrity_constraint_violation THEN RETURN false; END"
@@ -134,6 +140,9 @@ class Retyping:
             f"LANGUAGE plpgsql AS {sql.literal(body)}"
         )
         if not (refusal := await self._obstacles.attempt(copy, creation, table.display_name)):
+            if cause.is_about_a_row:
+                for owner, member in await self._needing_equal_rows(table, retype.was):
+                    await self._remove_refused_rows(owner, member, retype)
             retype = dataclasses.replace(retype, guard=_CAN_CAST)
             await checksum_checks.before_retyping(self._transaction, table, retype)
             refusal = await self.alter(copy, table, retype.was, retype.type_name, retype.emptying(collate))
@@ -141,6 +150,45 @@ class Retyping:
             message = "%s is emptied in all rows, so the load may replace them and their further values: %s"
             log.warning(message, display_name(retype.was.name), refusal.message)
         return not refusal
+
+    async def _needing_equal_rows(
+        self, table: TargetTable, column: TargetColumn
+    ) -> list[tuple[TableCopy, TargetTable]]:
+        """Find the copies that an ALTER of the column reaches, and that have own columns and no key."""
+        members = self._transaction.members(table)
+        targets = {member.name for copy, member in members if copy.table_oid}
+        relatives = await catalog.relatives_with_rows(self._server, table, [column], targets)
+        altered = {member.name for member in (table, *relatives)}
+        return [
+            (copy, copy.part_of(member))
+            for copy, member in members
+            if member.name in altered and _has_own_columns_and_no_key(copy, member)
+        ]
+
+    async def _remove_refused_rows(self, copy: TableCopy, table: TargetTable, retype: Retype) -> None:
+        """Move the rows whose value the new type refuses to a table of removed rows, and out of the sum."""
+        transaction, records = self._transaction, self._transaction.applier.own_rows
+        refused = f"{retype.name}::text IS NOT NULL AND NOT {_CAN_CAST}({retype.name}::text)"
+        if not await has_row(transaction, copy, table, refused):
+            return
+        name, total = await staging.create_for_removed_rows(transaction, copy, table), 0
+        async for step, _ in paging.steps(self._server, table):
+            await transaction.applier.begin()
+            rows, own = f"{table.only_name} t WHERE {refused} AND {step}", records.get(copy.source)
+            keys = summing.key_sum(own or RowChecksum(), summing.columns_of(table))
+            _, key_sum = await summing.sum_rows(self._connection, rows, [keys])
+            moving = f"""WITH gone AS (DELETE FROM {rows} RETURNING *)
+                         INSERT INTO {sql.name(SCHEMA, name)} SELECT * FROM gone"""
+            count = await run_ddl(self._connection, moving, table.display_name)
+            total += count
+            if own:
+                records[copy.source] = own.plus(-count, -key_sum)
+            transaction.changed.add(copy.source)
+            if transaction.dialect.expires_snapshots:
+                await transaction.commit()
+        message = "%s: rows removed, because %s cannot take its new type: %d; they are in %s"
+        column = display_name(retype.was.name)
+        log.warning(message, table.display_name, column, total, display_name(SCHEMA, name))
 
     async def _collate(self, collation: str | None, type_name: str) -> str:
         """Build the clause that keeps a column's collation, which a change of type would reset."""
