@@ -207,3 +207,15 @@ def test_a_parent_that_has_lost_its_partitions_is_not_new(postgres, pg_extract):
     postgres.sql("INSERT INTO p VALUES (1, 2, 3, 'secret')")
     pg_extract.catch_up()
     assert pg_extract.copies()["public", "p2"].rows() == [{"id": "1", "total": "2", "fee": "3"}]
+
+
+def test_a_parent_with_only_excluded_partitions_does_not_vouch_for_a_copy(postgres, pg_extract):
+    postgres.sql(
+        "CREATE SCHEMA vault; CREATE TABLE k (id int PRIMARY KEY)",
+        "CREATE TABLE pay (id int PRIMARY KEY, card text) PARTITION BY RANGE (id)",
+        "CREATE TABLE vault.part PARTITION OF pay DEFAULT; INSERT INTO pay VALUES (1, 'secret')",
+    )
+    pg_extract.register("INITIALLOAD\nTABLE *.*;\nTABLEEXCLUDE vault.*;").catch_up()
+    postgres.sql(COPY.format("pay", "b"))
+    assert "may be a copy of vault.part" in pg_extract.catch_up().output
+    assert "secret" not in sent(pg_extract)

@@ -65,6 +65,8 @@ class CopyFinder:
         """The columns of the tables that are or were captured with all their rows."""
 
     def note_captured(self, table: TrackedTable) -> None:
+        if table.is_partitioned:  # all its partitions may be excluded, and any other is noted itself
+            return
         self._captured.add(table.columns, table.withheld)
         if not self._exclusions.filtering(table.was):
             self._unfiltered.add(table.columns, ())
