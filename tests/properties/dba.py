@@ -19,6 +19,10 @@ def unequal(report):
     return [r for r in results if r["differing_rows"] or r["not_compared"] or r.get("problems")]
 
 
+def waits_for_decision(text):
+    return bool(re.search(_WAYS_TO_RELEASE, text))
+
+
 def _place(result):
     return result["schema"], result["table"]
 
@@ -72,7 +76,7 @@ class Dba:
         if not any(self._oracle.says("EXT1", word) for word in ("TABLEEXCLUDE", "COLSEXCEPT", "MASK")):
             return False
         now = self._site.source_end.tables()
-        waiting = [r for r in results if re.search(_WAYS_TO_RELEASE, str(r)) and _place(r) in now]
+        waiting = [r for r in results if waits_for_decision(str(r)) and _place(r) in now]
         for result in waiting:
             table = now[_place(result)]
             if _SUSPECTED in str(result) and not (is_excluded(table.name) or _secrets(table)):

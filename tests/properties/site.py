@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 import psycopg
 
 from tests.properties.catalog import SECRET, is_excluded, tables
-from tests.properties.dba import Dba, unequal
+from tests.properties.dba import Dba, unequal, waits_for_decision
 from tests.properties.oracle import Failure, Oracle
 from tests.properties.own_objects import KINDS
 from tests.support.processes import start_module
@@ -182,8 +182,11 @@ class Site(ExitStack):
             self.start(group)
         last_green = last_red = time.monotonic()
         while time.monotonic() - last_green < _RED_SECONDS:
-            if not all(self.report("info", group).get("healthy") for group in GROUPS):
+            reports = [self.report("info", group) for group in GROUPS]
+            if not all(report.get("healthy") for report in reports):
                 last_red = time.monotonic()
+            elif any(waits_for_decision(table["reason"]) for table in reports[0]["tables"]):
+                return  # as in `settle`, where `compare` must then be red
             elif not self.oracle.difference():
                 self.counts["green info"] += 1
                 return
