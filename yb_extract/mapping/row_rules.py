@@ -118,6 +118,11 @@ class RowRules:
 NO_RULES = RowRules()
 
 
+def withholds_more(theirs: set[RowRules], ours: set[RowRules], columns: Collection[str]) -> bool:
+    """Tell whether all of one table's copies keep something back, and another's would not do the same."""
+    return bool(theirs) and not ours <= theirs and all(each.may_withhold(columns) for each in theirs)
+
+
 def follow_renames(
     rules: RowRules, renames: Mapping[str, str], layout: Layout, key_columns: Collection[str] = ()
 ) -> dict[str, str]:

@@ -9,6 +9,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from yb_extract.errors import Code, YbxError
+from yb_extract.mapping.row_rules import withholds_more
 from yb_extract.model.causes import GapCause
 from yb_extract.model.derived import Derivation
 from yb_extract.model.layout import display_name
@@ -189,7 +190,7 @@ class Escapes:
         if routes.excludes(was.name):
             raise escape("renamed table", now.name, "MAPEXCLUDE", was.name, fix)
         earlier, columns = routes.row_rules(*was), self._columns[relation_id] | self._renamed_columns
-        if earlier and not rules <= earlier and all(each.may_withhold(columns) for each in earlier):
+        if withholds_more(earlier, rules, columns):
             owner = next((name for name in (*was.parents[::-1], was.name) if routes.rules(name)), was.name)
             others = "" if was.parents else f"; or {fix} otherwise"
             fix = f"give it a MAP with the same filters and COLMAP{others}"

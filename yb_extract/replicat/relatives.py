@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from yb_extract.errors import Code, YbxError
-from yb_extract.mapping.row_rules import RowRules
+from yb_extract.mapping.row_rules import RowRules, withholds_more
 from yb_extract.model.layout import Layout, display_name
 from yb_extract.model.names import Name
 from yb_extract.model.records import UnannouncedNames
@@ -79,9 +79,9 @@ class Relatives:
             yield from self._descendants(child, seen, ancestors)
 
     def _child(self, name: Name, above: Name) -> YbxError | None:
-        routes, theirs = self._routes, self._routes.row_rules(above)
-        hides = theirs and all(each.may_withhold(self._columns.get(name, ())) for each in theirs)
-        if hides and not (routes.row_rules(name) <= theirs or routes.tells_apart(name, above)):
+        routes = self._routes
+        hides = withholds_more(routes.row_rules(above), routes.row_rules(name), self._columns.get(name, ()))
+        if hides and not routes.tells_apart(name, above):
             fix = "give it a MAP with the same filters and COLMAP; or, to deliver it whole, one with its name"
             return escape("child", name, "MAP", above, fix)
         return self._excluded("child", name, above)

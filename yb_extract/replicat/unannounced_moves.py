@@ -6,9 +6,10 @@ An excluded parent is a stop instead, in `Relatives`.
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 from yb_extract.mapping.map_rules import TableMap
-from yb_extract.mapping.row_rules import RowRules
+from yb_extract.mapping.row_rules import withholds_more
 from yb_extract.model.layout import display_name
 from yb_extract.model.names import Name
 from yb_extract.model.row_batch import RowBatch, TrailItem
@@ -51,11 +52,7 @@ class MovingTables:
             return None
         if not (rules := routes.row_rules(name, event.partition_of)):
             return None
-
-        def is_stricter(others: set[RowRules]) -> bool:
-            withholds = all(each.may_withhold(event.layout.column_names) for each in others)
-            return bool(others) and withholds and not rules <= others
-
+        is_stricter = partial(withholds_more, ours=rules, columns=event.layout.column_names)
         found = [
             own
             for own in later.own

@@ -44,9 +44,8 @@ class TableTracker:
         self._settled = {*lineages, *(t.relation_id for t in state.departed.values() if t.layout.columns)}
         """The tables that are not new to the capture, since they are or were captured."""
         self._settled.update(id for table in captured for id in table.fingerprint.parent_ids)
-        self._settled.update(
-            t.relation_id for t in state.structure.tables.values() if t.definition
-        )  # parents
+        partitioned = (table for table in state.structure.tables.values() if table.definition)
+        self._settled.update(table.relation_id for table in partitioned)
         self._captured_names = {name for lineage in lineages.values() for name in lineage}
         self._first_parents = {name for lineage in lineages.values() for name in lineage[1:]}
         self._departed_names = {table.name for table in state.departed.values()}
